@@ -1,0 +1,1 @@
+"""Triton kernels and checkpoint formats. Wheels carry this package as ``<package>.forkq_kernels``."""
