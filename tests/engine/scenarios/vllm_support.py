@@ -1,0 +1,30 @@
+"""What vLLM scenarios share: an engine sized for tests, and a tensor-parallel group without one."""
+
+import contextlib
+
+from vllm.platforms import current_platform
+
+
+def start(model, **arguments):
+    """An ``LLM`` in this process: eager on a CPU, and with CUDA graphs for decoding on a GPU."""
+    from vllm import LLM
+
+    defaults = {"max_model_len": 512, "max_num_seqs": 16, "kv_cache_memory_bytes": 256 * 2**20, "seed": 0}
+    if current_platform.is_cpu():
+        defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    else:
+        defaults |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+    return LLM(str(model), **defaults | {"gpu_memory_utilization": 0.05} | arguments)
+
+
+@contextlib.contextmanager
+def tensor_parallel(rank, world_size, init_method, config=None):
+    """Joins the ranks of ``Engine.run(ranks=N)`` over gloo, so that vLLM's parallel layers can be built."""
+    from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+
+    config = config or VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["none"]))
+    with set_current_vllm_config(config):
+        init_distributed_environment(world_size, rank, init_method, rank, backend="gloo")
+        initialize_model_parallel(world_size)
+        yield config
