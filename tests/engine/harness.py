@@ -43,6 +43,7 @@ DEVICE_ENV = {
         "TRITON_INTERPRET": "1",
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_USE_V2_MODEL_RUNNER": "0",  # up to 0.28 the newer runner samples in Triton's interpreter, slowly
     },
     "cuda": {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"},  # both compile for minutes at first use
 }

@@ -11,6 +11,10 @@ def start(model, **arguments):
 
     defaults = {"max_model_len": 512, "max_num_seqs": 16, "kv_cache_memory_bytes": 256 * 2**20, "seed": 0}
     if current_platform.is_cpu():
+        with contextlib.suppress(ModuleNotFoundError):  # up to 0.28, warming up takes minutes even in eager mode
+            from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+            CPUModelRunner.warming_up_model = lambda self: None
         defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     else:
         defaults |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
