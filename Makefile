@@ -1,0 +1,42 @@
+# Every target sets up what it needs, given Python 3.11+, make and git.
+PYTHON ?= python3
+TOOL := .venv
+DEV := .venv-dev
+ENGINE := .venv-engine
+FORKQ_COMMAND := $(TOOL)/bin/forkq
+
+.DEFAULT_GOAL := help
+.PHONY: help wheels check refresh test test-engine lint bench bench-gpu
+
+help: ## Show this list
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
+
+wheels: $(TOOL)/.ready ## Build patched wheels into dist/ (SERIES=vllm/0.28.0 ARGS="--platform aarch64")
+	$(FORKQ_COMMAND) wheels $(SERIES) $(ARGS)
+
+check: $(TOOL)/.ready ## Verify that every series applies fuzz-free and is sound
+	$(FORKQ_COMMAND) check $(SERIES) $(ARGS)
+
+refresh: $(TOOL)/.ready ## Carry a series to another release (FROM=vllm/0.35.0 TO=latest)
+	$(FORKQ_COMMAND) refresh $(FROM) $(if $(TO),--to $(TO)) $(ARGS)
+
+test: $(DEV)/.ready ## Test the tool and the kernels; needs no engine
+	$(DEV)/bin/pytest $(ARGS)
+
+test-engine: $(DEV)/.ready $(ENGINE)/.ready ## Test the patches in the real engines, from the built wheels
+	$(DEV)/bin/pytest tests/engine $(ARGS)
+
+lint: $(DEV)/.ready ## Run ruff and mypy
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+
+$(TOOL)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(TOOL)
+	$(TOOL)/bin/pip install --quiet --editable .
+	touch $@
+
+$(DEV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/pip install --quiet --editable '.[dev]'
+	touch $@

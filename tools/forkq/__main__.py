@@ -1,0 +1,3 @@
+from forkq.cli import main
+
+main()

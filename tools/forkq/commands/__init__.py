@@ -1,0 +1,13 @@
+"""The command layer: it parses arguments, calls the library and prints."""
+
+from forkq.commands import building, editing, queues
+
+COMMANDS = [
+    queues.init,
+    queues.pin,
+    queues.list_,
+    building.check,
+    building.wheels,
+    editing.checkout,
+    editing.export,
+]

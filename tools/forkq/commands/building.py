@@ -1,0 +1,73 @@
+"""``check`` and ``wheels``."""
+
+from pathlib import Path
+
+import click
+
+from forkq.commands.common import PATH, REFUSED, Session, command, problems_json, shown
+from forkq.errors import ForkqError, Problem, count, failures
+
+
+@command("check", "forkq check vllm/0.35.0")
+@click.argument("names", metavar="[SERIES]...", nargs=-1)
+def check(session: Session, names: tuple[str, ...]) -> int:
+    """Verify that series apply fuzz-free and leave sound Python.
+
+    By default every series. All problems are reported at once.
+    """
+    from forkq.check import check_series
+
+    results: dict[str, list[Problem]] = {}
+    with session.queue.reading() as queue:
+        for series in [queue.series(name) for name in names] or queue.all_series():
+            try:
+                results[str(series.name)] = check_series(series).problems
+            except ForkqError as error:
+                results[str(series.name)] = error.as_problems()
+    lines: list[object] = []
+    for name, problems in results.items():
+        lines += [*problems, f"{name}: {count(len(failures(problems)), 'problem') if failures(problems) else 'ok'}"]
+    data = [
+        {"name": name, "ok": not failures(found), "problems": problems_json(found)} for name, found in results.items()
+    ]
+    passed = all(entry["ok"] for entry in data)
+    session.report({"ok": passed, "series": data}, lines or ["No series to check."])
+    return 0 if passed else REFUSED
+
+
+@command("wheels", "forkq wheels vllm/0.35.0 --platform aarch64")
+@click.argument("names", metavar="[SERIES]...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Build every series.")
+@click.option("--out", type=PATH, metavar="DIR", help="Where the wheels go.  [default: dist/ in the queue]")
+@click.option("--platform", metavar="TAG", help="Build for another machine: aarch64, x86_64 or a platform tag.")
+@click.option("--python-version", "python", metavar="V", help="Build for another Python, such as 3.12.")
+@click.option("--from-source", is_flag=True, help="Run upstream's own build, for a series that pins source.")
+@click.option("--no-build-isolation", is_flag=True, help="Run that build with the packages installed beside forkq.")
+def wheels(
+    session: Session,
+    names: tuple[str, ...],
+    everything: bool,
+    out: Path | None,
+    platform: str | None,
+    python: str | None,
+    from_source: bool,
+    no_build_isolation: bool,
+) -> None:
+    """Build patched wheels.
+
+    By default each upstream's newest series, for this machine. Nothing is written unless every series passes `check`.
+    """
+    from forkq import wheel
+    from forkq.tags import Target
+
+    if names and everything:
+        raise click.UsageError("Give series or --all, not both.")
+    with session.queue.reading() as queue:
+        chosen = [queue.series(name) for name in names] or (queue.all_series() if everything else queue.newest_series())
+        if not chosen:
+            raise ForkqError("the queue has no series", "Start one with `forkq pin vllm/latest`.")
+        prepared = [wheel.prepare(series, Target(platform, python), from_source=from_source) for series in chosen]
+    out = (out or (Path.cwd() if queue.shipped else queue.root) / "dist").absolute()
+    built = [wheel.build(checked, out, isolated=not no_build_isolation) for checked in prepared]
+    lines = [f"Removed {shown(path)}" for result in built for path in result.removed]
+    session.report({"wheels": [vars(result) for result in built]}, lines + [f"Built {shown(b.path)}" for b in built])

@@ -1,0 +1,86 @@
+"""``init``, ``pin`` and ``list``."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from forkq.commands.common import REFUSED, Session, command, notice, problems_json
+from forkq.errors import count
+
+
+@command("init", "forkq init --bundled")
+@click.option("--bundled", is_flag=True, help="Start from a copy of the queue shipped with forkq.")
+def init(session: Session, bundled: bool) -> None:
+    """Start a queue in this folder."""
+    from forkq.queue import Queue
+
+    queue = Queue.create(session.folder or Path.cwd(), bundled=bundled)
+    step = "`forkq list` shows its series" if bundled else "start a series with `forkq pin vllm/latest`"
+    session.report({"queue": queue.root}, [f"Started a queue in {queue.root}; {step}."])
+
+
+@command("pin", "forkq pin vllm/0.35.0\nforkq pin vllm/0.23.0+vendor --wheel vendor/vllm-0.23.0+vendor-*.whl")
+@click.argument("name", metavar="SERIES")
+@click.option("--wheel", "wheels", multiple=True, metavar="FILE|URL", help="Pin this wheel; repeat for each platform.")
+@click.option("--sdist", is_flag=True, help="Pin the release's sdist, to patch compiled sources.")
+@click.option("--git", metavar="URL", help="Pin a commit of this repository, to patch compiled sources.")
+@click.option("--rev", metavar="REV", help="The commit, tag or branch for --git.")
+@click.option("--package", metavar="NAME", help="The import name, where forkq does not find it.")
+@click.option("--source-prefix", "prefix", metavar="DIR", help="Where upstream's repository keeps the package.")
+@click.option("--override", "overrides", multiple=True, metavar="REQUIREMENT", help="Change a dependency.")
+@click.option("--replace", "replacing", is_flag=True, help="Pin an existing series anew, keeping its patches.")
+def pin(
+    session: Session,
+    name: str,
+    wheels: tuple[str, ...],
+    sdist: bool,
+    git: str | None,
+    rev: str | None,
+    package: str | None,
+    prefix: str | None,
+    overrides: tuple[str, ...],
+    replacing: bool,
+) -> None:
+    """Start a series on an upstream release.
+
+    SERIES is <upstream>/<version>, or <upstream>/latest. By default the release's official wheels are pinned, for
+    every platform, through your pip settings.
+    """
+    from forkq.metadata import parse_overrides
+    from forkq.pinning import Origin, make_pin, name_to_pin, start_series
+
+    if bool(wheels) + sdist + bool(git) > 1:
+        raise click.UsageError("--wheel, --sdist and --git exclude each other.")
+    if bool(git) != bool(rev):
+        raise click.UsageError("--git and --rev go together.")
+    dependencies = parse_overrides(overrides)
+    with session.queue.writing() as queue:
+        made = make_pin(name_to_pin(name), Origin(wheels, sdist, git, rev), queue.root, package, prefix)
+        series = start_series(queue, replace(made, overrides=dependencies), replacing=replacing)
+        lines = [f"Pinned {series.name}:", *(f"  {artifact.filename}" for artifact in series.pin.artifacts)]
+        step = f"Next: `forkq checkout {series.name}` to write patches, or `forkq import {series.name} FILE`."
+        session.report({"series": str(series.name), "pin": series.pin.as_dict()}, [*lines, step])
+
+
+@command("list", "forkq list vllm/0.35.0")
+@click.argument("name", metavar="[SERIES]", required=False)
+def list_(session: Session, name: str | None) -> int:
+    """Show the series, their patches and what each is for."""
+    data, lines, failed = [], [], False
+    with session.queue.reading() as queue:
+        for series in [queue.series(name)] if name else queue.all_series():
+            patches, problems = series.read()
+            source = series.pin.source
+            entries = [{"name": patch.name, "summary": patch.header.summary} for patch in patches]
+            data.append(
+                {"name": str(series.name), "source": source, "patches": entries, "problems": problems_json(problems)}
+            )
+            width = max((len(patch.name) for patch in patches), default=0)
+            lines.append(f"{series.name} ({source}, {count(len(series.listing.names), 'patch')})")
+            lines += (f"  {patch.name:{width}}  {patch.header.summary}".rstrip() for patch in patches)
+            for problem in problems:
+                notice(f"{series.name}: {problem}")
+                failed = True
+    session.report({"series": data}, lines or ["No series yet. Start one with `forkq pin vllm/latest`."])
+    return REFUSED if failed else 0

@@ -1,0 +1,18 @@
+"""What a soundness check reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    """*kind* and *subject* say what is wrong without saying where, so findings compare across releases."""
+
+    kind: str
+    subject: str
+    path: str
+    line: int
+    message: str
+    text: str = ""  # the source line
+    depends_on: str | None = None  # the file that should have provided the subject
+    hint: str | None = None
+    warning: bool = False
