@@ -1,0 +1,126 @@
+"""Multiply bf16 rows by e4m3 weights with block scales, read as the checkpoint stores them.
+
+``weight`` is [N, K]. ``scale`` has one entry for each ``block`` of (rows, columns), the last blocks possibly partial,
+and multiplies its weights. It is fp32, or e8m0 (also as uint8), where a byte means 2^(byte - 127). DeepSeek's
+checkpoints use blocks of (128, 128) and (32, 32); MXFP8 is (1, 32).
+
+Inputs are not quantized, and sums are fp32. The kernels assume finite weights and inputs below 2^48.
+"""
+
+import torch
+
+from . import block_fp8_tiling as tiling
+from .block_fp8_kernel import Rope, expand, multiply
+from .inverse_rope import INTERPRETED, check_rope, inverse_rope
+
+E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+
+
+def check_weight(weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]) -> None:
+    """Raise ValueError unless these are a weight and its scales in the checkpoint's layout."""
+    if weight.dtype != torch.float8_e4m3fn or weight.ndim != 2 or not weight.numel():
+        raise ValueError(f"the weight must be an [N, K] float8_e4m3fn matrix, not {list(weight.shape)} {weight.dtype}")
+    if scale.dtype not in (torch.float32, *E8M0):
+        raise ValueError(f"the scales must be float32, float8_e8m0fnu or uint8, not {scale.dtype}")
+    if len(block) != 2 or block[0] < 1 or block[1] < 32 or any(side & (side - 1) for side in block):
+        raise ValueError(f"a block's sides must be powers of two, with at least 32 columns, not {list(block)}")
+    expected = [-(-size // side) for size, side in zip(weight.shape, block, strict=True)]
+    if list(scale.shape) != expected:
+        raise ValueError(
+            f"a {list(weight.shape)} weight in blocks of {list(block)} needs {expected} scales, not {list(scale.shape)}"
+        )
+    if not (weight.is_contiguous() and scale.is_contiguous()):
+        raise ValueError("the weight and its scales must be contiguous, as in the checkpoint")
+    if weight.device != scale.device:
+        raise ValueError(f"the weight is on {weight.device} and its scales on {scale.device}")
+
+
+def _check_input(x: torch.Tensor, weight: torch.Tensor) -> None:
+    if x.dtype != torch.bfloat16:
+        raise ValueError(f"the input must be bfloat16, not {x.dtype}")
+    if x.device != weight.device:
+        raise ValueError(f"the input is on {x.device} and the weight on {weight.device}")
+
+
+def dequantize_reference(
+    weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int], dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    factors = (scale.view(torch.float8_e8m0fnu) if scale.dtype in E8M0 else scale).to(dtype)
+    factors = factors.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return weight.to(dtype) * factors[: weight.shape[0], : weight.shape[1]]
+
+
+def matmul_reference(
+    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]
+) -> torch.Tensor:
+    """``matmul`` in plain torch, in at least fp32."""
+    wide = dequantize_reference(weight, scale, block, torch.promote_types(x.dtype, torch.float32))
+    if x.ndim == 2:
+        return (x.to(wide.dtype) @ wide.T).to(x.dtype)
+    return torch.einsum("tgk,gnk->tgn", x.to(wide.dtype), wide.unflatten(0, (x.shape[1], -1))).to(x.dtype)
+
+
+def _choose(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int], rotates: bool) -> tiling.Tiling:
+    tokens, groups, k = x.shape
+    multiprocessors = tiling.traits(x.device).multiprocessors
+    return tiling.choose(tokens, groups, len(weight) // groups, k, block[1], rotates, multiprocessors)
+
+
+def matmul(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
+    """[tokens, K] gives [tokens, N]. [tokens, G, K] gives [tokens, G, N / G]: each group meets its own rows.
+
+    Large batches expand the weight to bf16 for the duration of the call. That is exact for e8m0 scales.
+    """
+    check_weight(weight, scale, block)
+    _check_input(x, weight)
+    grouped = x[:, None] if x.ndim == 2 else x
+    if (
+        grouped.ndim != 3
+        or grouped.shape[2] != weight.shape[1]
+        or not grouped.shape[1]
+        or len(weight) % grouped.shape[1]
+    ):
+        raise ValueError(
+            f"a {list(weight.shape)} weight takes [tokens, {weight.shape[1]}] or [tokens, groups, {weight.shape[1]}] "
+            f"with groups dividing {len(weight)}, not {list(x.shape)}"
+        )
+    tokens, groups, _ = grouped.shape
+    if not tokens:
+        return x.new_empty(*x.shape[:-1], len(weight) // groups)
+    if x.is_cpu and not INTERPRETED:
+        return matmul_reference(x, weight, scale, block)
+    if tokens <= tiling.max_tokens(block[1]):
+        grouped = grouped if grouped.stride(2) == 1 else grouped.contiguous()
+        out = multiply(grouped, weight, scale, block, _choose(grouped, weight, block, rotates=False))
+    else:
+        out = x.new_empty(tokens, groups, len(weight) // groups)
+        expanded = expand(weight, scale, block).unflatten(0, (groups, -1))
+        torch.bmm(grouped.transpose(0, 1), expanded.transpose(1, 2), out=out.transpose(0, 1))
+    return out[:, 0] if x.ndim == 2 else out
+
+
+def unrotate_matmul(
+    o: torch.Tensor,
+    positions: torch.Tensor,
+    cos_sin: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    block: tuple[int, int],
+) -> torch.Tensor:
+    """``inverse_rope``, then a grouped ``matmul``: [tokens, heads, head size] gives [tokens, G, N / G].
+
+    A group is as many consecutive heads as the weight is wide. Decode batches take both steps in one kernel.
+    """
+    check_weight(weight, scale, block)
+    check_rope(o, positions, cos_sin)
+    _check_input(o, weight)
+    (tokens, heads, head), k = o.shape, weight.shape[1]
+    groups = heads * head // k
+    if k % head or not groups or groups * k != heads * head or len(weight) % groups:
+        raise ValueError(f"{heads} heads of {head} do not divide into groups for a {list(weight.shape)} weight")
+    if 0 < tokens <= tiling.MAX_ROTATED_TOKENS and o.stride()[1:] == (head, 1) and (INTERPRETED or not o.is_cpu):
+        x = o.view(tokens, groups, k)
+        tile = _choose(x, weight, block, rotates=True)
+        if head % tile.width == 0 and cos_sin.shape[1] <= tile.width:
+            return multiply(x, weight, scale, block, tile, Rope(positions.contiguous(), cos_sin.contiguous(), head))
+    return matmul(inverse_rope(o, positions, cos_sin).view(tokens, groups, k), weight, scale, block)
