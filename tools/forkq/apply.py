@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from forkq import placement
 from forkq.errors import ForkqError, Problem, count, failures
 from forkq.patch import FileDiff, Hunk, Patch, edits_between, write_patch
+from forkq.reader import read_patch
+from forkq.text import encode
 from forkq.tree import LINK, REGULAR, Edit, File, Overlay, Tree, changes_of, parents
 from forkq.upstream import Upstream
 
@@ -60,6 +62,24 @@ class Stack:
         self.tree.changes.update(result.changes)
         self.steps.append(step)
         return step
+
+    def branch(self) -> "Stack":
+        """A stack to try patches on, on top of this one, which stays as it is."""
+        trial = Stack(self.upstream)
+        trial.tree = Overlay(self.tree)
+        return trial
+
+    def edits(self) -> list[Edit]:
+        """All its patches as one."""
+        return edits_between(self.tree.base, self.tree.changes)
+
+    def adopted(self, path: str, file: File | None) -> File | None:
+        """*file*, found on disk, with the mode that *path* has here: installers and scripts set modes as they like."""
+        known = self.tree.get(path)
+        return File(file.data, known.mode) if file and known and file.mode != LINK else file
+
+    def push_text(self, name: str, text: str) -> Step:
+        return self.push(read_patch(name, encode(text)))
 
     def require(self, what: str) -> "Stack":
         """Itself, if every patch applied."""
@@ -138,13 +158,12 @@ def is_portable(hunk: Hunk, size: int) -> bool:
     return trailing >= max(leading, 1) or hunk.old_index + len(hunk.old) == size
 
 
-def respell(old: Patch | None, preamble: str, upstream: Upstream, before: Tree, edits: Sequence[Edit]) -> str:
-    """The text of a patch that makes *edits* to *before*: *old*, only renumbered, if that does; else canonical."""
+def respell(old: Patch | None, preamble: str, stack: Stack, edits: Sequence[Edit]) -> str:
+    """The text of a patch that makes *edits* to *stack*: *old*, only renumbered, if that does; else canonical."""
     if old and old.plain:
-        trial = Stack(upstream)
-        trial.tree = Overlay(before)
+        trial = stack.branch()
         step = trial.push(old, relocate=True)
-        if not trial.problems and changes_of(step.edits) == changes_of(edits) and _keeps_its_text(step, before):
+        if not trial.problems and changes_of(step.edits) == changes_of(edits) and _keeps_its_text(step, stack.tree):
             return preamble + old.renumbered(step.placed)[len(old.preamble) :]
     return write_patch(preamble, edits)
 

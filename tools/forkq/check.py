@@ -7,7 +7,7 @@ from forkq.errors import ForkqError, Problem, count, failures
 from forkq.fetch import open_upstream
 from forkq.manifest import Manifest
 from forkq.queue import Series
-from forkq.soundness import attribute, examine, with_whereabouts
+from forkq.soundness import problems_of
 from forkq.tree import Changes, File
 from forkq.upstream import Upstream
 
@@ -42,9 +42,7 @@ def check_series(series: Series, upstream: Upstream | None = None) -> Checked:
     patches, unreadable = series.read()
     stack = apply_patches(upstream or open_upstream(series.pin, series.queue.root), patches)
     kernels = series.queue.kernels()
-    problems = [*unreadable, *series.unlisted(), *stack.problems]
-    findings = examine(stack.upstream, stack.tree, kernels, stack.damaged)
-    problems += attribute(with_whereabouts(findings, stack.upstream, stack.tree, kernels), stack.steps)
+    problems = [*unreadable, *series.unlisted(), *stack.problems, *problems_of(stack, kernels)]
     for patch in patches:
         if patch.header.missing:
             message = f"the header lacks {', '.join(patch.header.missing)}"

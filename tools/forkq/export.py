@@ -13,8 +13,6 @@ from forkq.git import Commit
 from forkq.header import NAME_TRAILER, Header
 from forkq.patch import Patch, edits_between
 from forkq.queue import Series, patch_name
-from forkq.reader import read_patch
-from forkq.text import encode
 from forkq.tree import Changes, is_inside, is_litter
 
 
@@ -62,8 +60,8 @@ def _patch_texts(series: Series, checkout: Checkout, old: dict[str, Patch], resu
             result.notices.append(f"left out commit {commit.id[:12]}, which changes nothing")
             continue
         previous = old.get(name)
-        texts[name] = respell(previous, _preamble(commit, name, previous), stack.upstream, stack.tree, edits)
-        stack.push(read_patch(name, encode(texts[name])))
+        texts[name] = respell(previous, _preamble(commit, name, previous), stack, edits)
+        stack.push_text(name, texts[name])
     stack.require("the commits cannot be exported")
     return texts
 

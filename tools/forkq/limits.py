@@ -1,6 +1,7 @@
 """Size limits, each far above real use, so that wrong input is refused before it fills memory or disk."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 from forkq.errors import ForkqError
 
@@ -20,12 +21,16 @@ def enforce(what: str, size: int, limit: int) -> None:
 
 
 def read(path: Path, limit: int) -> bytes:
-    """The bytes of *path*, which may be a pipe, without ever reading far past *limit*."""
+    with path.open("rb") as stream:
+        return read_stream(str(path), stream, limit)
+
+
+def read_stream(what: str, stream: BinaryIO, limit: int) -> bytes:
+    """All of *stream*, which may be a pipe, without ever reading far past *limit*."""
     chunks: list[bytes] = []
     size = 0
-    with path.open("rb") as stream:
-        while chunk := stream.read(MIB // 16):
-            size += len(chunk)
-            enforce(str(path), size, limit)
-            chunks.append(chunk)
+    while chunk := stream.read(MIB // 16):
+        size += len(chunk)
+        enforce(what, size, limit)
+        chunks.append(chunk)
     return b"".join(chunks)

@@ -1,4 +1,4 @@
-"""The strict patch reader. ``importer.mend`` repairs what people paste before it comes here."""
+"""The strict patch reader. ``importer`` repairs what people paste before it comes here."""
 
 import codecs
 import re

@@ -1,6 +1,6 @@
 """The command layer: it parses arguments, calls the library and prints."""
 
-from forkq.commands import building, editing, queues
+from forkq.commands import building, editing, installing, queues
 
 COMMANDS = [
     queues.init,
@@ -10,4 +10,8 @@ COMMANDS = [
     building.wheels,
     editing.checkout,
     editing.export,
+    editing.import_,
+    installing.apply,
+    installing.status,
+    installing.revert,
 ]

@@ -1,10 +1,12 @@
 """``checkout``, ``export`` and ``import``."""
 
+import sys
 from pathlib import Path
 
 import click
 
-from forkq.commands.common import PATH, Session, command, shown
+from forkq.commands.common import PATH, Session, command, notice, problems_json, shown
+from forkq.errors import ForkqError
 
 
 @command("checkout", "forkq checkout vllm/0.35.0")
@@ -46,3 +48,79 @@ def export(session: Session, name: str, folder: Path | None, force: bool) -> Non
     patches = [{"name": patch, "status": status} for patch, status in result.patches.items()]
     lines = [f"{status:9}  {patch}" for patch, status in result.patches.items()] or ["No commits to export."]
     session.report({"series": str(series.name), "patches": patches, "notices": result.notices}, lines + result.notices)
+
+
+@command(
+    "import",
+    "forkq import vllm/0.35.0 fix.patch patch_scheduler.py\ngit format-patch -3 --stdout | forkq import vllm -",
+)
+@click.argument("name", metavar="SERIES")
+@click.argument("files", metavar="[FILE]...", nargs=-1)
+@click.option("--name", "patch_name", metavar="NAME", help="The new patch's file name.")
+@click.option("--drop-native", is_flag=True, help="Leave out compiled sources, build and requirement files.")
+@click.option("--site", type=PATH, metavar="DIR", help="Capture an edited installation instead of files.")
+@click.option(
+    "--arg", "arguments", multiple=True, metavar="ARG", help="An argument for scripts; may use {site}, {package}."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0.1, 86400),
+    default=30,
+    metavar="S",
+    help="Seconds that a script may take.",
+    show_default=True,
+)
+@click.option("--allow-partial", is_flag=True, help="Take a script's changes although some seem to have missed.")
+def import_(
+    session: Session,
+    name: str,
+    files: tuple[str, ...],
+    patch_name: str | None,
+    drop_native: bool,
+    site: Path | None,
+    arguments: tuple[str, ...],
+    timeout: float,
+    allow_partial: bool,
+) -> None:
+    """Append patches, mailboxes or Python patch scripts to a series.
+
+    `-` reads standard input. All files are imported, or none. A script is EXECUTED, with your permissions, against a
+    scratch copy of the series: import only scripts that you would run.
+    """
+    from forkq import limits
+    from forkq.importer import Importer
+    from forkq.importer.diffs import STANDARD_INPUT
+    from forkq.importer.scripts import ScriptOptions
+
+    if bool(files) == bool(site):
+        raise click.UsageError("Give files to import (- for standard input), or --site DIR.")
+    inputs = []
+    for file in files:
+        if file == "-":
+            inputs.append((STANDARD_INPUT, limits.read_stream(STANDARD_INPUT, sys.stdin.buffer, limits.PATCH_BYTES)))
+        elif "://" in file:
+            raise ForkqError(f"{file} is a URL", f"Download it first: `curl -L URL | forkq import {name} -`.")
+        else:
+            inputs.append((file, limits.read(Path(file), limits.PATCH_BYTES)))
+    with session.queue.writing() as queue:
+        importer = Importer(queue.series(name), patch_name, drop_native=drop_native)
+        script = ScriptOptions(arguments, timeout, allow_partial)
+        for label, data in inputs:
+            importer.add_file(label, data, script=script, announce=notice)
+        if site:
+            importer.add_site(site)
+        problems = importer.write()
+    lines: list[object] = []
+    for result in importer.results:
+        outcome = (
+            f"imported as {', '.join(result.patches)}"
+            if result.patches
+            else "nothing is left of it, so no patch was added"
+        )
+        lines += [f"{result.source}: {outcome}", *(f"  {note}" for note in result.notes)]
+    if problems:
+        lines += ["`forkq check` will report this; mend it in a checkout:", *problems]
+    imported = [vars(result) for result in importer.results]
+    session.report(
+        {"series": str(importer.series.name), "imported": imported, "problems": problems_json(problems)}, lines
+    )

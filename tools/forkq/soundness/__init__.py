@@ -5,11 +5,11 @@ Only what is certain is reported, and only what the patches brought: upstream's 
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from forkq import syntax
-from forkq.apply import Step
+from forkq.apply import Stack, Step
 from forkq.diff import compare
 from forkq.errors import Problem
 from forkq.patch import edits_between
@@ -19,18 +19,22 @@ from forkq.soundness.names import check_names
 from forkq.soundness.references import check_references
 from forkq.text import encode
 from forkq.tree import Edit, File, Overlay, Tree
-from forkq.upstream import KERNELS, Upstream
 
-__all__ = ["Finding", "attribute", "examine", "with_whereabouts"]
+__all__ = ["Finding", "examine", "explain", "problems_of"]
 
 IGNORE = "# forkq: ignore"
 
 
-def examine(upstream: Upstream, patched: Overlay, kernels: Tree, skip: Collection[str] = ()) -> list[Finding]:
-    """What is unsound in *patched* with *kernels* in it, the files in *skip* aside."""
+def problems_of(stack: Stack, kernels: Tree) -> list[Problem]:
+    return explain(examine(stack, kernels), stack, kernels)
+
+
+def examine(stack: Stack, kernels: Tree) -> list[Finding]:
+    """What is unsound in *stack* with *kernels* in it. Files that lack a hunk are not judged."""
+    upstream, skip = stack.upstream, stack.damaged
     before = Modules(upstream.tree, upstream.pin.source_prefix, built=upstream.built)
-    after = _modules(upstream, patched, kernels)
-    changes = patched.changes | upstream.carrying(kernels)
+    after = _modules(stack, kernels)
+    changes = stack.tree.changes | upstream.carrying(kernels)
     edits = [e for e in edits_between(upstream.tree, changes) if e.path.endswith(".py") and e.path not in skip]
     findings: list[Finding] = []
     sound = {}
@@ -54,8 +58,9 @@ def examine(upstream: Upstream, patched: Overlay, kernels: Tree, skip: Collectio
     return sorted(set(findings), key=lambda finding: (finding.path, finding.line, finding.message))
 
 
-def _modules(upstream: Upstream, patched: Overlay, kernels: Tree) -> Modules:
-    tree = Overlay(upstream.tree, patched.changes | upstream.carrying(kernels))
+def _modules(stack: Stack, kernels: Tree) -> Modules:
+    upstream = stack.upstream
+    tree = Overlay(upstream.tree, stack.tree.changes | upstream.carrying(kernels))
     return Modules(tree, upstream.pin.source_prefix, built=upstream.built)
 
 
@@ -117,35 +122,29 @@ def _new_reference_findings(before: Modules, after: Modules, path: str, source: 
     return [finding for finding in findings if (finding.subject, new[finding.line - 1]) not in known]
 
 
-def with_whereabouts(findings: Iterable[Finding], upstream: Upstream, patched: Overlay, kernels: Tree) -> list[Finding]:
-    """*findings*, each saying where the name that it misses is now."""
-    modules = _modules(upstream, patched, kernels)
-    result = []
-    for finding in findings:
-        if finding.kind in ("name", "import", "attribute"):
-            name = finding.subject.rpartition(".")[2]
-            homes = modules.homes(name)
-            nowhere = "No module defines it: did it come from a patch that was dropped?"
-            finding = replace(finding, hint=f"{name} is in {', '.join(homes[:3])}." if homes else nowhere)
-        result.append(finding)
-    return result
-
-
-def attribute(findings: Iterable[Finding], steps: Sequence[Step]) -> list[Problem]:
-    """*findings* as problems of the patches that caused them."""
+def explain(findings: Iterable[Finding], stack: Stack, kernels: Tree) -> list[Problem]:
+    """*findings* as problems of the patches that caused them, each saying where a name that it misses is now."""
+    modules = _modules(stack, kernels)
     touching: dict[str, list[Step]] = {}
-    for step in reversed(steps):
+    for step in reversed(stack.steps):
         for edit in step.edits:
             touching.setdefault(edit.path, []).append(step)
     problems = []
     for finding in findings:
-        problem = Problem(
-            finding.message, None, finding.path, None, finding.line, hint=finding.hint, warning=finding.warning
-        )
-        if f"/{KERNELS}/" in finding.path:
-            problems.append(replace(problem, path=f"kernels/{finding.path.partition(f'/{KERNELS}/')[2]}"))
+        problem = Problem(finding.message, path=finding.path, line=finding.line, warning=finding.warning)
+        if finding.kind in ("name", "import", "attribute"):
+            name = finding.subject.rpartition(".")[2]
+            homes = ", ".join(modules.homes(name)[:3])
+            nowhere = f"No module defines {name}. Was it renamed, or did it come from a patch that was dropped?"
+            problem = (
+                replace(problem, message=f"{finding.message}; {name} is in {homes}")
+                if homes
+                else replace(problem, hint=nowhere)
+            )
+        if finding.path.startswith(f"{stack.upstream.kernels_path}/"):
+            problems.append(replace(problem, path="kernels" + finding.path.removeprefix(stack.upstream.kernels_path)))
         else:
-            patch, hunk = _culprit(finding, touching.get(finding.path, []), steps)
+            patch, hunk = _culprit(finding, touching.get(finding.path, []), stack.steps)
             problems.append(replace(problem, patch=patch, hunk=hunk))
     return problems
 

@@ -13,6 +13,5 @@ class Finding:
     line: int
     message: str
     text: str = ""  # the source line
-    depends_on: str | None = None  # the file that should have provided the subject
-    hint: str | None = None
+    depends_on: str | None = None  # the module that should have provided the subject
     warning: bool = False

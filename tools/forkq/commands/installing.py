@@ -1,0 +1,122 @@
+"""``apply``, ``status`` and ``revert``."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from forkq.commands.common import PATH, REFUSED, Session, command
+from forkq.errors import ForkqError, count
+
+if TYPE_CHECKING:
+    from forkq.install.locate import Installation
+    from forkq.manifest import Manifest
+    from forkq.queue import Series
+
+_FORCE = click.option("--force", is_flag=True, help="Discard edits made to patched files after `forkq apply`.")
+
+
+def _target(function: Callable[..., Any]) -> Callable[..., Any]:
+    python = "The engine's interpreter.  [default: forkq's own, else python3]"
+    function = click.option("--site", type=PATH, metavar="DIR", help="The engine's site-packages folder.")(function)
+    return click.option("--python", metavar="EXE", help=python)(function)
+
+
+def _find(choices: Sequence["Series"], python: str | None, site: Path | None) -> list["Installation"]:
+    from forkq.install.locate import find_installations
+
+    if python and site:
+        raise click.UsageError("--python and --site exclude each other.")
+    packages = {series.name.upstream: series.pin.package for series in choices}
+    if found := find_installations(packages, python, site):
+        return found
+    raise ForkqError(
+        f"found no {' or '.join(packages) or 'patched distribution'} installed in {site or python or 'this Python'}",
+        "Give the engine's interpreter with --python, or its site-packages with --site.",
+    )
+
+
+def _described(installation: "Installation", manifest: "Manifest | None") -> dict[str, Any]:
+    return {
+        "upstream": installation.upstream,
+        "version": installation.version,
+        "location": installation.root,
+        "series": manifest and manifest.series,
+        "label": manifest and manifest.label,
+        "via": manifest and manifest.via,
+        "patches": [patch["name"] for patch in manifest.patches] if manifest else [],
+    }
+
+
+@command("apply", "forkq apply --python /opt/venv/bin/python")
+@click.argument("name", metavar="[SERIES]", required=False)
+@_target
+@_FORCE
+def apply(session: Session, name: str | None, python: str | None, site: Path | None, force: bool) -> None:
+    """Patch an installed engine in place, all or nothing.
+
+    By default with the series of the installed version. Applying again changes nothing; a changed series upgrades.
+    """
+    from forkq.install.patching import apply_all
+
+    with session.queue.reading() as queue:
+        choices = [queue.series(name)] if name and "/" in name else queue.all_series()
+        upstreams = {series.name.upstream for series in ([queue.series(name)] if name else choices)}
+        found = [installation for installation in _find(choices, python, site) if installation.upstream in upstreams]
+        if not found:
+            raise ForkqError(
+                f"{' or '.join(sorted(upstreams)) or 'the queue'} is not installed there", "Check --python."
+            )
+        outcomes = apply_all(found, choices, force=force)
+    lines = []
+    for outcome in outcomes:
+        data = _described(outcome.installation, outcome.manifest)
+        verb = "Already applied" if outcome.action == "unchanged" else outcome.action.capitalize()
+        lines.append(
+            f"{verb}: {data['series']} ({count(len(data['patches']), 'patch')}) in {outcome.installation.root}"
+        )
+    session.report(
+        {"installations": [_described(o.installation, o.manifest) | {"action": o.action} for o in outcomes]}, lines
+    )
+
+
+@command("status", "forkq status --python /opt/venv/bin/python")
+@_target
+def status(session: Session, python: str | None, site: Path | None) -> int:
+    """Verify the engine that Python would import; exit 1 on drift."""
+    from forkq.install.verify import verify
+
+    with session.queue.reading() as queue:
+        results = [verify(installation) for installation in _find(queue.newest_series(), python, site)]
+    data, lines = [], []
+    for result in results:
+        entry = _described(result.installation, result.manifest)
+        drift = [{"path": path, "status": fault} for path, fault in result.drift.items()]
+        data.append(entry | {"state": result.state, "drift": drift})
+        origin = f", {entry['series']} ({entry['label']}, by {entry['via']})" if result.manifest else ""
+        lines += [f"{result.installation}: {result.state}{origin}", *(f"  {name}" for name in entry["patches"])]
+        lines += (f"  {fault}: {path}" for path, fault in result.drift.items())
+        if result.drift:
+            lines.append(
+                "Keep the edits with `forkq import SERIES --site DIR`; `apply --force` or reinstalling drops them."
+            )
+        elif result.state == "unknown":
+            lines.append("This copy has no dist-info and cannot be verified. Does it shadow the installed one?")
+    sound = all(result.state in ("patched", "stock") for result in results)
+    session.report({"ok": sound, "installations": data}, lines)
+    return 0 if sound else REFUSED
+
+
+@command("revert", "forkq revert --python /opt/venv/bin/python")
+@_target
+@_FORCE
+def revert(session: Session, python: str | None, site: Path | None, force: bool) -> None:
+    """Restore every byte that `apply` changed."""
+    from forkq.install.patching import revert
+
+    with session.queue.reading() as queue:
+        outcomes = [revert(installation, force=force) for installation in _find(queue.newest_series(), python, site)]
+    data = [_described(outcome.installation, outcome.manifest) | {"action": outcome.action} for outcome in outcomes]
+    lines = (f"{o.installation}: {'reverted' if o.manifest else 'not patched, nothing to revert'}" for o in outcomes)
+    session.report({"installations": data}, lines)

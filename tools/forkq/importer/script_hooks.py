@@ -1,0 +1,170 @@
+"""Loaded as ``sitecustomize`` into a patch script and its child Pythons, to point them at a scratch copy.
+
+It uses only the standard library. It keeps a well-meaning script from touching a real installation; it is no sandbox.
+"""
+
+import ast
+import builtins
+import functools
+import glob
+import importlib
+import io
+import json
+import os
+import pathlib
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+SETTINGS = "FORKQ_SCRIPT"  # the environment variable that holds the arguments of Hooks
+_ONE_PATH = "access chdir chmod chown getxattr listdir listxattr lstat mkdir open readlink remove rmdir scandir"
+_ONE_PATH += " setxattr stat truncate unlink utime"
+_TWO_PATHS = "link rename replace symlink"
+_WRITING = {"os.chmod": 1, "os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.truncate": 1, "os.rename": 2, "os.link": 2}
+
+
+class Hooks:
+    def __init__(self, site: str, tops: list[str], prefix: str, version: str, log: str) -> None:
+        self.site, self.tops, self.version = site, tops, version
+        self.log = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        names = "|".join(map(re.escape, tops))
+        roots = r"(?:site|dist|\*)-packages" + (
+            f"|{re.escape(prefix.rstrip('/'))}(?=/(?:{names})\\b)" if prefix else ""
+        )
+        after = rf"(?=/+(?:{names})(?![\w.])|/+\.[^/]*$|/*(?:$|[\s'\";]))"
+        self.whole = re.compile(rf"^(?:.*/)?(?:{roots}){after}")
+        self.embedded = re.compile(rf"/(?:[^\s'\"=;]*/)?(?:{roots}){after}")
+        self.real = [os.path.realpath(f"{entry}/{top}") for entry in sys.path if entry != site for top in tops]
+
+    def record(self, kind: str, text: str) -> None:
+        os.write(self.log, json.dumps([kind, text]).encode() + b"\n")
+
+    def redirect(self, path: Any) -> Any:
+        if not isinstance(path, str | bytes | os.PathLike):
+            return path
+        text = os.fsdecode(path)
+        moved = text if text.startswith(self.site) else self.whole.sub(lambda _: self.site, text)
+        return path if moved == text else os.fsencode(moved) if isinstance(path, bytes) else moved
+
+    def redirect_words(self, words: Any) -> Any:
+        if isinstance(words, list | tuple):
+            return [self.redirect_words(word) for word in words]
+        return self.embedded.sub(lambda _: self.site, os.fsdecode(words))
+
+    def install(self) -> None:
+        for name in (*_ONE_PATH.split(), *_TWO_PATHS.split()):
+            if original := getattr(os, name, None):
+                wrapped = _wrap(original, self.redirect, range(2 if name in _TWO_PATHS.split() else 1))
+                setattr(os, name, wrapped)
+                for supported in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd):
+                    supported.update([wrapped] if original in supported else [])
+        replacements: list[tuple[Any, str, Callable[[Any], Any], Sequence[int]]] = [
+            (builtins, "open", self.redirect, [0]),
+            (io, "open", self.redirect, [0]),
+            (io, "open_code", self.redirect, [0]),
+            (glob, "iglob", self.redirect, [0]),
+            (os, "system", self.redirect_words, [0]),
+            (subprocess.Popen, "__init__", self.redirect_words, [1]),
+        ]
+        for owner, name, function, positions in replacements:
+            setattr(owner, name, _wrap(getattr(owner, name), function, positions, self.redirect))
+        setattr(pathlib.Path, "glob", self._path_glob(pathlib.Path.glob))  # noqa: B010
+        sys.meta_path.insert(0, self)
+        sys.addaudithook(self._audit)
+
+    def _path_glob(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def path_glob(folder: pathlib.Path, pattern: str, **options: Any) -> Any:
+            moved = self.redirect(f"{folder}/{pattern}")
+            if moved.startswith(self.site) and not str(folder).startswith(self.site):
+                return map(pathlib.Path, glob.glob(moved, recursive=True))  # noqa: PTH207
+            return original(folder, pattern, **options)
+
+        return path_glob
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        for path in arguments[: 1 if writes else _WRITING.get(event, 0)]:
+            if isinstance(path, str | bytes | os.PathLike):
+                real = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
+                installed = re.search(r"/(site|dist)-packages/", real) or any(
+                    f"{real}/".startswith(f"{r}/") for r in self.real
+                )
+                if installed and not real.startswith(self.site):
+                    self.record("outside", real)
+                    raise PermissionError(13, "forkq lets a patch script change only the scratch copy", real)
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        """Modules of the engine are found in the scratch copy, but never run."""
+        if name.partition(".")[0] not in self.tops:
+            return None
+        spec = PathFinder.find_spec(name, path or [self.site])
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            spec.loader = _Hollow(name, spec.origin, self.version)
+        return spec
+
+    def run(self, script: str) -> None:
+        """Run *script* as ``__main__``, noting for each ``.replace(old, new)`` on a text whether it found *old*."""
+        tree = _WatchReplace().visit(ast.parse(pathlib.Path(script).read_bytes(), script))
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__file__=script, _forkq_replace=self._watched)
+        exec(compile(ast.fix_missing_locations(tree), script, "exec", dont_inherit=True), vars(main))
+
+    def _watched(self, subject: Any) -> Callable[..., Any]:
+        def watched(*arguments: Any, **options: Any) -> Any:
+            if isinstance(subject, str) and subject.count("\n") > 1 and len(arguments[0].strip()) > 3:
+                self.record("hit" if arguments[0] in subject else "miss", arguments[0])
+            return subject.replace(*arguments, **options)
+
+        return watched
+
+
+class _WatchReplace(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute) and node.func.attr == "replace" and len(node.args) >= 2:
+            node.func = ast.Call(ast.Name("_forkq_replace", ast.Load()), [node.func.value], [])
+        return node
+
+
+class _Hollow(SourceFileLoader):
+    """Gives a module its ``__file__`` and ``__path__``, and stand-ins for its names, without torch."""
+
+    def __init__(self, name: str, path: str, version: str) -> None:
+        super().__init__(name, path)
+        self.version = version
+
+    def exec_module(self, module: ModuleType) -> None:
+        def stand_in(name: str) -> Any:
+            if name.startswith("__"):
+                raise AttributeError(name)
+            if hasattr(module, "__path__") and PathFinder.find_spec(name, module.__path__):
+                return importlib.import_module(f"{module.__name__}.{name}")
+            if not re.search(rb"\b%s\b" % name.encode(), self.get_data(self.path)):
+                raise AttributeError(name)
+            return type(name, (), {"__module__": module.__name__})
+
+        vars(module).update(__getattr__=stand_in, __version__=self.version)
+
+
+def _wrap(
+    function: Callable[..., Any],
+    change: Callable[[Any], Any],
+    positions: Sequence[int],
+    change_keyword: Callable[[Any], Any] | None = None,
+) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        for key in options.keys() & {"file", "path", "src", "dst", "cwd"}:
+            options[key] = (change_keyword or change)(options[key])
+        return function(*(change(value) if i in positions else value for i, value in enumerate(arguments)), **options)
+
+    return wrapper
+
+
+if __name__ == "sitecustomize":
+    hooks = Hooks(**json.loads(os.environ[SETTINGS]))
+    hooks.install()
