@@ -12,6 +12,7 @@ import vllm.platforms
 # Older releases choose the CPU only if their version says so, and all of them would also find a host's GPU.
 vllm.platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
 
+from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel as Int4Kernel  # noqa: E402
 from vllm.v1.attention.backends.cpu_attn import ops  # noqa: E402
 
 
@@ -65,6 +66,15 @@ def block_fp8_linear(self, layer, x, bias=None, **_):
     return F.linear(x, (layer.weight.float() * scale[:n, :k]).to(x.dtype), bias)
 
 
+def int4_linear(self, layer, x, bias=None):
+    """Symmetric GPTQ: eight nibbles to a word along the input, the lowest first, offset by 8."""
+    words, scales = getattr(layer, self.w_q_name).data, getattr(layer, self.w_s_name).data
+    assert not self.config.zero_points
+    levels = torch.stack([(words >> shift) & 15 for shift in range(0, 32, 4)], 1).flatten(0, 1) - 8
+    weight = levels * scales.float().repeat_interleave(len(levels) // len(scales), 0)
+    return F.linear(x, weight.T.to(x.dtype), bias)
+
+
 def not_compiled(*_, **__):
     raise RuntimeError("compiled operator called; pass custom_ops=['none']")
 
@@ -72,6 +82,8 @@ def not_compiled(*_, **__):
 ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
 ops.cpu_attn_reshape_and_cache = write_cache
 ops.cpu_attention_with_kv_cache = attend
+Int4Kernel.process_weights_after_loading = lambda self, layer: None
+Int4Kernel.apply_weights = int4_linear
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
 for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):  # looked up at construction up to 0.28

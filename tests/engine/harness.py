@@ -43,7 +43,6 @@ DEVICE_ENV = {
         "TRITON_INTERPRET": "1",
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_USE_V2_MODEL_RUNNER": "0",  # up to 0.28 the newer runner samples in Triton's interpreter, slowly
     },
     "cuda": {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"},  # both compile for minutes at first use
 }
@@ -57,6 +56,25 @@ class ScenarioError(Exception):
 class Outcome:
     value: Any  # what the scenario returned; with ``ranks``, a list of what each rank returned
     log: str
+
+
+@dataclass(frozen=True)
+class Cases:
+    """The results of ``Engine.run_cases``. A case that failed fails only the tests that ask for it."""
+
+    results: dict
+
+    def __getitem__(self, label):
+        value, log = self.results[label]
+        if isinstance(value, dict) and "failed" in value:
+            raise ScenarioError(f"{label} failed with {value['failed']}; its output ends:\n{log[-LOG_TAIL:]}")
+        return Outcome(value, log)
+
+    def error(self, label):
+        """The exception of a case that is meant to raise one, as text."""
+        value, _ = self.results[label]
+        assert isinstance(value, dict) and "failed" in value, f"{label} did not fail"
+        return value["failed"]
 
 
 @dataclass(frozen=True)
@@ -92,6 +110,10 @@ class Engine:
             raise ScenarioError(f"{scenario} on {self.series} {problem}; the end of {log}:\n{text[-LOG_TAIL:]}")
         values = [torch.load(job.with_suffix(".out"), map_location="cpu", weights_only=False) for job in jobs]
         return Outcome(values if ranks else values[0], text)
+
+    def run_cases(self, cases, **options):
+        """Run vLLM scenarios that each need a fresh engine, given as ``{label: (scenario, env, arguments)}``."""
+        return Cases(self.run("cases:each", cases=cases, **options).value)
 
     def environment(self, device):
         dropped = {"PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "TRITON_INTERPRET", *SWITCHES}

@@ -1,6 +1,7 @@
 """What vLLM scenarios share: an engine sized for tests, and a tensor-parallel group without one."""
 
 import contextlib
+import os
 
 from vllm.platforms import current_platform
 
@@ -11,10 +12,11 @@ def start(model, **arguments):
 
     defaults = {"max_model_len": 512, "max_num_seqs": 16, "kv_cache_memory_bytes": 256 * 2**20, "seed": 0}
     if current_platform.is_cpu():
-        with contextlib.suppress(ModuleNotFoundError):  # up to 0.28, warming up takes minutes even in eager mode
+        with contextlib.suppress(ModuleNotFoundError):  # up to 0.28
             from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
-            CPUModelRunner.warming_up_model = lambda self: None
+            CPUModelRunner.warming_up_model = lambda self: None  # it takes minutes, even in eager mode
+            os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # that one samples in Triton's interpreter, slowly
         defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     else:
         defaults |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
@@ -32,3 +34,36 @@ def tensor_parallel(rank, world_size, init_method, config=None):
         init_distributed_environment(world_size, rank, init_method, rank, backend="gloo")
         initialize_model_parallel(world_size)
         yield config
+
+
+def generate(llm, prompt, tokens=8, **options):
+    """Greedy tokens, and the logits that the model computed for the prompt's logprobs."""
+    from vllm import SamplingParams
+
+    prompt = prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt}
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, prompt_logprobs=0)
+    llm.apply_model(record_logits)
+    (output,) = llm.generate([prompt], params, use_tqdm=False, **options)
+    calls = llm.apply_model(recorded_logits)[0]
+    return {
+        "tokens": list(output.outputs[0].token_ids),
+        "text": output.outputs[0].text,
+        "prompt_logits": max(calls, key=len)[: len(output.prompt_token_ids) - 1],
+    }
+
+
+def record_logits(model):
+    compute, model.recorded_logits = model.compute_logits, []
+
+    def recording(*args, **kwargs):
+        logits = compute(*args, **kwargs)
+        if logits is not None:  # only one rank gathers them
+            model.recorded_logits.append(logits.to("cpu", copy=True))
+        return logits
+
+    model.compute_logits = recording
+
+
+def recorded_logits(model):
+    del model.compute_logits
+    return vars(model).pop("recorded_logits")
