@@ -1,0 +1,174 @@
+"""A layer of routed EXL3 experts. No expert is ever expanded, and the host never learns which ones were chosen."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .format import BLOCK
+from .linear import linear_reference, per_member
+from .packed import Packed
+from .product import multiply, plan_for
+from .rotations import await_inputs, hadamard, rotate_in, rows_per_program, sum_splits
+from .routing import route
+from .target import target_of
+from .tiles import operand_order
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+MAX_PAIRS = 16384  # (token, expert) pairs at a time: 512 MiB of scratch for DeepSeek-V4-Flash on one GPU
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activate(
+    parts: tl.tensor,
+    svh: tl.tensor,
+    suh: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    SPLITS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Finish gate and up, combine them, and rotate the result for down."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    await_inputs(CHAINED)
+    expert = tl.load(experts + row, mask=row < rows, other=-1)
+    live = expert >= 0
+    parts += row * 2 * width + column
+    svh += expert * 2 * width + column
+    gate_scale, up_scale = tl.load(svh, mask=live, other=0), tl.load(svh + width, mask=live, other=0)
+    down_scale = tl.load(suh + expert * width + column, mask=live, other=0)
+    gate = sum_splits(parts, live, rows * 2 * width, SPLITS)
+    up = sum_splits(parts + width, live, rows * 2 * width, SPLITS)
+    gate, up = hadamard(gate) * gate_scale, hadamard(up) * up_scale
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+    if ACTIVATION == "silu":
+        gate *= tl.sigmoid(gate)
+    elif ACTIVATION == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    else:
+        gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    rotated = hadamard(gate * up * down_scale).to(tl.float16)
+    tl.store(out + row * width + column, operand_order(rotated, SPAN), mask=live)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _combine(
+    parts: tl.tensor,
+    svh: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    TOP_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Finish down, and add up one token's experts by their shares."""
+    token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None]
+    row = token * TOP_K + choice
+    column = tl.program_id(1) * 128 + tl.arange(0, 128)
+    await_inputs(CHAINED)
+    expert = tl.load(experts + row, mask=choice < TOP_K, other=-1)
+    live = expert >= 0
+    scale = tl.load(svh + expert * outputs + column[None, :], mask=live, other=0).to(tl.float32)
+    scale *= tl.load(shares + row, mask=live, other=0)
+    value = hadamard(sum_splits(parts + row * outputs + column[None, :], live, tokens * TOP_K * outputs, SPLITS))
+    tl.store(out + token * width + column, tl.sum(value * scale, 0), mask=column < width)
+
+
+def routed_experts(
+    x: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    experts: Tensor,
+    shares: Tensor,
+    activation: str = "silu",
+    limit: float | None = None,
+    expert_map: Tensor | None = None,
+) -> Tensor:
+    """``Σ share · down(activation(gate(x)) · up(x))`` over each token's experts, in the shape and type of ``x``.
+
+    ``experts`` and ``shares`` are [tokens, top k]; a negative expert adds nothing. ``limit`` clamps gate from above
+    and up from both sides. ``expert_map`` gives each expert's index in the weights, or −1 if another rank holds it.
+    """
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"EXL3 experts have no activation {activation!r}, only {', '.join(ACTIVATIONS)}")
+    limit, all_experts = float(limit) if limit else None, None
+    if expert_map is not None:
+        experts, all_experts = torch.where(experts < 0, -1, expert_map[experts]), len(expert_map)
+    if x.device.type == "cpu":
+        return experts_reference(x, gate_up, down, experts, shares, activation, limit).to(x.dtype)
+    out = x.new_empty(x.shape)
+    step = max(1, MAX_PAIRS // experts.shape[1])
+    for start in range(0, len(x), step):
+        part = slice(start, start + step)
+        trellis_experts(x[part], gate_up, down, experts[part], shares[part], activation, limit, out[part], all_experts)
+    return out
+
+
+def trellis_experts(
+    x: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    experts: Tensor,
+    shares: Tensor,
+    activation: str,
+    limit: float | None,
+    out: Tensor,
+    all_experts: int | None = None,
+) -> None:
+    target = target_of(x.device)
+    experts, shares = experts.contiguous(), shares.contiguous()
+    (tokens, top_k), pairs, count = experts.shape, experts.numel(), len(down.svh)
+    all_experts = all_experts or count
+    rows = triton.cdiv(4 * pairs, 3 * all_experts)  # a third above the mean, so that most experts fit one block
+    chosen = triton.cdiv(min(pairs, all_experts) * count, all_experts)
+    first, second = plan_for(gate_up, rows, target, chosen), plan_for(down, rows, target, chosen)
+    routes = route(experts, count, first.rows)
+    parts = multiply(rotate_in(per_member(x, gate_up), gate_up, first.span, experts), gate_up, first, routes)
+    hidden = x.new_empty(1, pairs, down.inputs, dtype=torch.float16)
+    step = rows_per_program(pairs)
+    _activate[triton.cdiv(pairs, step), down.inputs // BLOCK](
+        parts, gate_up.svh, down.suh, experts, hidden, pairs, down.inputs,
+        first.splits, activation, limit, step, second.span, **target.chained,
+    )  # fmt: skip
+    del parts
+    parts = multiply(hidden, down, second, routes)
+    _combine[tokens, down.outputs // BLOCK](
+        parts, down.svh, experts, shares, out, tokens, down.outputs, out.shape[1],
+        top_k, second.splits, triton.next_power_of_2(top_k), num_warps=4 if tokens <= 16 else 1, **target.chained,
+    )  # fmt: skip
+
+
+def experts_reference(
+    x: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    experts: Tensor,
+    shares: Tensor,
+    activation: str = "silu",
+    limit: float | None = None,
+) -> Tensor:
+    """``routed_experts`` in plain torch and fp32, one chosen expert at a time."""
+    out = x.new_zeros(x.shape, dtype=torch.float32)
+    for expert in experts[experts >= 0].unique().tolist():
+        token, choice = torch.where(experts == expert)
+        gate, up = linear_reference(x[token], gate_up, expert=expert).chunk(2, 1)
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=activation[5:] or "none")
+        result = linear_reference(gate * up, down, expert=expert)
+        out.index_add_(0, token, result[:, : x.shape[1]] * shares[token, choice, None])
+    return out

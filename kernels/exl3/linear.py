@@ -1,0 +1,94 @@
+"""A dense EXL3 layer: the trellis product for few rows, decode-then-matmul for many."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .format import BLOCK, TILE, decode, rotate
+from .packed import Packed
+from .product import Plan, multiply, plan_for
+from .rotations import rotate_in, rotate_out
+from .target import Target, target_of
+from .unfold import unfold
+
+SCRATCH_BYTES = 64 << 20  # 32 MiB makes 4096 × 8192 at 1024 rows 5% slower on an H200
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """The members' outputs side by side, [rows, N], in ``dtype`` or else that of ``x``.
+
+    ``x`` is [rows, width], or [rows, members, width] to give each member its own input. A width below K stands for
+    zero padding. Nothing is kept between calls, so any stream may make one and a CUDA graph may hold it.
+    """
+    x = per_member(x, weight)
+    out = x.new_empty(len(x), weight.outputs, dtype=dtype)
+    if x.device.type == "cpu":
+        return out.copy_(linear_reference(x, weight, bias))
+    if len(x) > trellis_rows(target_of(x.device)):
+        unfolded_linear(x, weight, bias, out)
+    elif len(x):
+        trellis_linear(x, weight, bias, out)
+    return out
+
+
+def trellis_rows(target: Target) -> int:
+    """Up to how many rows the trellis product beats decoding first.
+
+    On an H200 it takes 50 µs for 256 rows of 4096 × 8192, against 63, and the two tie at 512. The limit for sm_12x
+    is not measured: those GPUs have far less memory bandwidth for their arithmetic, so the scratch costs more.
+    """
+    return 1024 if target.arch >= 120 else 256
+
+
+def per_member(x: Tensor, weight: Packed) -> Tensor:
+    """``x`` as [rows, members, width], with adjacent inputs."""
+    members = len(weight.starts)
+    if x.shape[1:-1] not in ((), (members,)) or x.dim() < 2 or not 0 <= weight.inputs - x.shape[-1] < BLOCK:
+        raise ValueError(f"x is {list(x.shape)}, but the weight has {members} member(s) of {weight.inputs} inputs")
+    if x.stride(-1) != 1:
+        x = x.contiguous()
+    return x if x.dim() == 3 else x[:, None].expand(-1, members, -1)
+
+
+def trellis_linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, plan: Plan | None = None) -> None:
+    plan = plan or plan_for(weight, len(x), target_of(x.device))
+    rotate_out(multiply(rotate_in(x, weight, plan.span), weight, plan), weight, bias, out)
+
+
+def unfolded_linear(
+    x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, scratch_bytes: int = SCRATCH_BYTES
+) -> None:
+    """Decode at most ``scratch_bytes`` of the weight at a time, and leave the product to cuBLAS."""
+    members = [weight.member(index) for index in range(len(weight.starts))]
+    limit = max(1, scratch_bytes // (BLOCK * weight.inputs * x.itemsize)) * BLOCK
+    scratch = x.new_empty(min(limit, max(len(svh) for _, _, svh, _ in members)), weight.inputs)
+    for index, (trellis, suh, svh, codebook) in enumerate(members):
+        slices = -(-len(svh) // limit)
+        step = -(-len(svh) // (slices * BLOCK)) * BLOCK
+        for start in range(0, len(svh), step):
+            dense = scratch[: min(step, len(svh) - start)]
+            unfold(trellis[:, start // TILE :], suh, svh[start:], codebook, dense)
+            columns = out.narrow(1, weight.starts[index] + start, len(dense))
+            _matmul(x[:, index], dense[:, : x.shape[2]].T, columns)
+    if bias is not None:
+        out += bias
+
+
+def _matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
+    if out.dtype == a.dtype:
+        torch.mm(a, b, out=out)
+    elif a.is_cuda and out.dtype == torch.float32:
+        out.copy_(torch.mm(a, b, out_dtype=torch.float32))
+    else:
+        out.copy_(a.float() @ b.float())
+
+
+def linear_reference(x: Tensor, weight: Packed, bias: Tensor | None = None, expert: int = 0) -> Tensor:
+    """``linear`` in plain torch and fp32."""
+    x = F.pad(per_member(x, weight).float(), (0, weight.inputs - x.shape[-1]))
+    members = (weight.member(index, expert) for index in range(len(weight.starts)))
+    outputs = [
+        rotate(rotate(x[:, index] * suh) @ decode(trellis, codebook).float()) * svh
+        for index, (trellis, suh, svh, codebook) in enumerate(members)
+    ]
+    return torch.cat(outputs, 1) + (0 if bias is None else bias)

@@ -1,0 +1,56 @@
+"""EXL3 weights as the kernels take them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .format import TILE
+
+
+class Run(NamedTuple):
+    """Neighbouring outputs that share a rate and a codebook, and so one launch."""
+
+    trellis: Tensor  # int16 [experts held, K/16, outputs/16, 16·bits]
+    codebook: str
+    column: int = 0  # its first output
+    places: Tensor | None = None  # int32: where each expert lies in ``trellis``, or −1; None if it holds them all
+
+    @property
+    def outputs(self) -> int:
+        return self.trellis.shape[2] * TILE
+
+
+class Packed(NamedTuple):
+    """Layers with equally many inputs, side by side: the *members* of a fused layer, for each of some experts.
+
+    A dense layer is one expert. All sizes are multiples of 128.
+    """
+
+    runs: tuple[Run, ...]
+    suh: Tensor  # fp16 [experts, members, K]
+    svh: Tensor  # fp16 [experts, N]
+    starts: tuple[int, ...] = (0,)  # each member's first output
+
+    @classmethod
+    def single(cls, trellis: Tensor, suh: Tensor, svh: Tensor, codebook: str) -> "Packed":
+        """One layer, from its tensors as a checkpoint stores them."""
+        return cls((Run(trellis[None], codebook),), suh[None, None], svh[None])
+
+    @property
+    def inputs(self) -> int:
+        return self.suh.shape[2]
+
+    @property
+    def outputs(self) -> int:
+        return self.svh.shape[1]
+
+    def member(self, index: int, expert: int = 0) -> tuple[Tensor, Tensor, Tensor, str]:
+        """Views of one member's trellis, suh and svh, and its codebook."""
+        start, stop = (*self.starts, self.outputs)[index : index + 2]
+        for run in self.runs:
+            if run.column <= start < run.column + run.outputs:
+                place = expert if run.places is None else int(run.places[expert])
+                if place >= 0:
+                    trellis = run.trellis[place, :, (start - run.column) // TILE : (stop - run.column) // TILE]
+                    return trellis, self.suh[expert, index], self.svh[expert, start:stop], run.codebook
+        raise IndexError(f"no run holds member {index} of expert {expert}")

@@ -1,0 +1,123 @@
+"""The Hadamard rotations before and after a trellis product, in fp32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .format import BLOCK
+from .packed import Packed
+from .target import target_of
+from .tiles import operand_order
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    """Wait for the kernel before, and let the next one start. Until then, a kernel may only read weights."""
+    if CHAINED:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def hadamard(x: tl.tensor) -> tl.tensor:
+    """``x H`` for fp32 [rows, 128]: seven butterflies, each a sum within a thread or one shuffle."""
+    keep = tl.arange(0, 2)[None, :, None] * -2.0
+    for bit in tl.static_range(7):
+        pairs = x.reshape(x.numel >> (bit + 1), 2, 1 << bit)
+        x = (tl.sum(pairs, 1, keep_dims=True) + keep * pairs).reshape(x.shape)
+    return x * 0.08838834764831845
+
+
+@triton.jit
+def sum_splits(parts: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    total = tl.load(parts, mask=mask, other=0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(parts + split * stride, mask=mask, other=0)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rotate_in(
+    x: tl.tensor,
+    suh: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    inputs: tl.tensor,
+    row_stride: tl.tensor,
+    member_stride: tl.tensor,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    member = tl.program_id(2).to(tl.int64)
+    live = row < rows
+    suh += member * inputs + column
+    if experts is None:
+        scale = tl.load(suh + 0 * row)
+    await_inputs(CHAINED)
+    if experts is not None:
+        expert = tl.load(experts + row, mask=live, other=-1)
+        live = expert >= 0
+        scale = tl.load(suh + expert * tl.num_programs(2) * inputs, mask=live, other=0)
+    value = tl.load(x + row // TOP_K * row_stride + member * member_stride + column, live & (column < width), other=0)
+    rotated = hadamard(value.to(tl.float32) * scale).to(tl.float16)
+    tl.store(out + (member * rows + row) * inputs + column, operand_order(rotated, SPAN), mask=live)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rotate_out(
+    parts: tl.tensor,
+    svh: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    place = row * outputs + column
+    scale = tl.load(svh + column + 0 * row)
+    await_inputs(CHAINED)
+    value = hadamard(sum_splits(parts + place, row < rows, rows * outputs, SPLITS)) * scale
+    if bias is not None:
+        value += tl.load(bias + column + 0 * row)
+    tl.store(out + place, value, mask=row < rows)
+
+
+def rows_per_program(rows: int) -> int:
+    """Each of the four warps takes one row while latency counts, and more once bandwidth does."""
+    return 4 if rows <= 64 else 16
+
+
+def rotate_in(x: Tensor, weight: Packed, span: int, experts: Tensor | None = None) -> Tensor:
+    """``(x·suh) H`` for every member: fp16 [members, rows, K] in operand order.
+
+    ``x`` is [tokens, members, width]. With ``experts`` [tokens, top k] there is a row for each of its entries.
+    """
+    top_k = 1 if experts is None else experts.shape[1]
+    rows, members, inputs = len(x) * top_k, len(weight.starts), weight.inputs
+    out = x.new_empty(members, rows, inputs, dtype=torch.float16)
+    step = rows_per_program(rows)
+    _rotate_in[triton.cdiv(rows, step), inputs // BLOCK, members](
+        x, weight.suh, experts, out, rows, x.shape[2], inputs, x.stride(0), x.stride(1), top_k, step, span,
+        **target_of(x.device).chained,
+    )  # fmt: skip
+    return out
+
+
+def rotate_out(parts: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
+    """Write ``(Σ parts) H·svh + bias`` to ``out``, from parts [splits, rows, N]."""
+    splits, rows, outputs = parts.shape
+    step = rows_per_program(rows)
+    _rotate_out[triton.cdiv(rows, step), outputs // BLOCK](
+        parts, weight.svh, bias, out, rows, outputs, splits, step, **target_of(out.device).chained
+    )

@@ -1,0 +1,64 @@
+"""Group the (token, expert) pairs of a MoE layer by expert, on the GPU and with shapes that a CUDA graph can hold."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .product import Routes
+from .rotations import await_inputs
+from .target import target_of
+
+
+@triton.jit
+def _first_block(row: tl.tensor, expert: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    """Where the blocks of an expert start, given its first sorted row.
+
+    From one expert to the next, both terms grow by at least the blocks it needs. So no prefix sum is needed.
+    """
+    return tl.minimum(row, row // M + expert)
+
+
+@triton.jit(do_not_specialize=["pairs", "block_count"])
+def _route(
+    experts: tl.tensor,
+    order: tl.tensor,
+    blocks: tl.tensor,
+    pairs: tl.tensor,
+    block_count: tl.tensor,
+    M: tl.constexpr,
+    STEP: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    expert, lane = tl.program_id(0), tl.arange(0, STEP)
+    await_inputs(CHAINED)
+    earlier = tl.zeros((STEP,), tl.int32)
+    for start in range(0, pairs, STEP):
+        chosen = tl.load(experts + start + lane, mask=start + lane < pairs, other=-1)
+        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    first = tl.sum(earlier)
+    stop = first
+    for start in range(0, pairs, STEP):
+        mine = (tl.load(experts + start + lane, mask=start + lane < pairs, other=-1) == expert).to(tl.int32)
+        tl.store(order + stop + tl.cumsum(mine) - 1, start + lane, mask=mine != 0)
+        stop += tl.sum(mine)
+    first_block = _first_block(first, expert, M)
+    stop_block = tl.where(expert == tl.num_programs(0) - 1, block_count, _first_block(stop, expert + 1, M))
+    for start in range(first_block, stop_block, STEP):
+        block = start + lane
+        row = first + (block - first_block) * M
+        tl.store(blocks + 4 * block, expert, mask=block < stop_block)
+        tl.store(blocks + 4 * block + 1, row, mask=block < stop_block)
+        tl.store(blocks + 4 * block + 2, tl.minimum(tl.maximum(stop - row, 0), M), mask=block < stop_block)
+
+
+def route(experts: Tensor, expert_count: int, block_rows: int) -> Routes:
+    """Sort the entries of ``experts``, leaving out the negative ones."""
+    pairs = experts.numel()
+    order = experts.new_empty(pairs, dtype=torch.int32)
+    blocks = order.new_empty(min(pairs, pairs // block_rows + expert_count), 4)
+    step = 128 if pairs <= 128 else 1024
+    _route[(expert_count,)](
+        experts, order, blocks, pairs, len(blocks), block_rows, step, **target_of(experts.device).chained
+    )
+    return Routes(order, blocks)

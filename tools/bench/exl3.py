@@ -1,0 +1,114 @@
+"""EXL3 layers beside bf16 on the same GPU: ``python -m bench.exl3``. Needs about 20 GB of GPU memory."""
+
+import sys
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from forkq_kernels.exl3.experts import routed_experts
+from forkq_kernels.exl3.headers import Layer
+from forkq_kernels.exl3.linear import linear
+from forkq_kernels.exl3.shards import Cut, Member, Shard
+
+from .exl3_weights import random_packed
+from .timing import check_target, cold_copies, print_table, replay_us, require_gpu
+
+INPUTS, OUTPUTS = 4096, 8192
+ROWS = (1, 8, 16, 32, 64, 256, 512, 1024, 4096)
+KINDS = [(bits, codebook) for codebook in ("mcg", "mul1") for bits in (2, 4, 6)]
+HIDDEN, INNER, EXPERTS, TOP_K, LIMIT = 4096, 2048, 256, 6, 10.0  # DeepSeek-V4-Flash
+TOKENS = (1, 8, 64, 512, 2048)
+EXPERT_KINDS = [(2, "mcg"), (3, "mul1")]
+
+
+def randn(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def dense() -> list[bool]:
+    plain = [randn(OUTPUTS, INPUTS) for _ in range(cold_copies(2 * INPUTS * OUTPUTS))]
+    packed = [
+        [
+            random_packed(INPUTS, [OUTPUTS], bits, codebook, device="cuda")
+            for _ in range(cold_copies(INPUTS * OUTPUTS * bits // 8))
+        ]
+        for bits, codebook in KINDS
+    ]
+    table, slowest = [], {}
+    for rows in ROWS:
+        x, replays = randn(rows, INPUTS), 15 if rows <= 256 else 5
+        peer = replay_us([partial(F.linear, x, weight) for weight in plain], replays)
+        ours = [replay_us([partial(linear, x, weight) for weight in copies], replays) for copies in packed]
+        table.append([rows, peer, *(f"{time:.1f} ({peer / time:.2f}×)" for time in ours)])
+        slowest[rows] = peer / max(ours)
+    header = ["rows", "cuBLAS bf16", *(f"{bits} bits {codebook}" for bits, codebook in KINDS)]
+    print_table(f"{INPUTS} inputs × {OUTPUTS} outputs, µs (speed against cuBLAS)", header, table)
+    return [
+        check_target("slowest up to 16 rows", min(s for rows, s in slowest.items() if rows <= 16), at_least=1),
+        check_target("slowest from 1024 rows", min(s for rows, s in slowest.items() if rows >= 1024), at_least=0.7),
+    ]
+
+
+def bf16_experts(x: Tensor, gate_up: Tensor, down: Tensor, ends: Tensor) -> Tensor:
+    """Only the two grouped products and the activation: the rows come sorted, and are not combined."""
+    gate, up = F.grouped_mm(x, gate_up.mT, offs=ends).chunk(2, 1)
+    return F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends)
+
+
+def experts() -> None:
+    plain = randn(EXPERTS, 2 * INNER, HIDDEN), randn(EXPERTS, HIDDEN, INNER)
+    packed = [
+        (
+            random_packed(HIDDEN, [INNER, INNER], bits, codebook, EXPERTS, "cuda"),
+            random_packed(INNER, [HIDDEN], bits, codebook, EXPERTS, "cuda"),
+        )
+        for bits, codebook in EXPERT_KINDS
+    ]
+    table = []
+    for tokens in TOKENS:
+        x, sorted_x = randn(tokens, HIDDEN), randn(tokens * TOP_K, HIDDEN)
+        routes = [torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K) for _ in range(24)]  # keeps L2 cold
+        ends = [ids.flatten().bincount(minlength=EXPERTS).cumsum(0).int() for _, ids in routes]
+        peer = replay_us([partial(bf16_experts, sorted_x, *plain, end) for end in ends], 3)
+        ours = [
+            replay_us([partial(routed_experts, x, *weights, ids, shares, limit=LIMIT) for shares, ids in routes], 3)
+            for weights in packed
+        ]
+        table.append([tokens, peer, *(f"{time:.0f} ({peer / time:.2f}×)" for time in ours)])
+    header = ["tokens", "bf16 grouped_mm", *(f"{bits} bits {codebook}" for bits, codebook in EXPERT_KINDS)]
+    print_table("One expert layer of DeepSeek-V4-Flash, µs (speed against bf16)", header, table)
+
+
+def memory() -> list[bool]:
+    """What stays allocated once a layer has been laid out as the engine does it and has run, over its file's bytes."""
+
+    def ratio(count: int, inputs: int, sizes: list[int]) -> float:
+        members = [Member([Layer("", inputs, n, 2, "mcg", ())] * count, Cut.share(n)) for n in sizes]
+        stored = count * sum(inputs * n // 4 + 2 * inputs + 2 * n + 4 for n in sizes)
+        before = torch.cuda.memory_allocated()
+        shard = Shard(members, Cut.share(inputs))
+        with torch.device("cuda"):
+            tensors = shard.allocate()
+        for rows in (1, 1024):
+            linear(randn(rows, inputs), shard.packed(tensors.__getitem__))
+        return (torch.cuda.memory_allocated() - before) / stored
+
+    ratio(1, INPUTS, [OUTPUTS])  # cuBLAS keeps a workspace, with or without EXL3
+    return [
+        check_target("resident over stored bytes, dense", ratio(1, INPUTS, [OUTPUTS]), at_most=1.05),
+        check_target("resident over stored bytes, experts", ratio(EXPERTS, HIDDEN, [INNER, INNER]), at_most=1.05),
+    ]
+
+
+def main() -> None:
+    print(require_gpu())
+    torch.manual_seed(0)
+    met = dense() + memory()
+    experts()
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()
