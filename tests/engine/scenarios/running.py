@@ -1,9 +1,13 @@
 """Ways to run a layer: on ranks forked from one process, which imports the engine once, or in a CUDA graph."""
 
+import importlib
 import multiprocessing
 import multiprocessing.connection
+import os
 import tempfile
+import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -25,6 +29,25 @@ def forked(world_size, function, *arguments):
             assert process.exitcode == 0, f"a rank ended with status {process.exitcode}"  # the harness ends the rest
             running.remove(process)
     return [torch.load(folder / str(rank), weights_only=False) for rank in range(world_size)]
+
+
+def each(cases):
+    """Maps label: ("module:function", ranks, environment, arguments) to label: what each rank returned.
+
+    The function's first argument is a dict of rank, world_size and init_method.
+    """
+
+    def run(rank, world_size, init_method, scenario, arguments):
+        module, name = scenario.split(":")
+        group = {"rank": rank, "world_size": world_size, "init_method": init_method}
+        return getattr(importlib.import_module(f"scenarios.{module}"), name)(group, **arguments)
+
+    results = {}
+    for label, (scenario, ranks, env, arguments) in cases.items():
+        print(f"{time.strftime('%X')} {label}")
+        with mock.patch.dict(os.environ, env):
+            results[label] = forked(ranks, run, scenario, arguments)
+    return results
 
 
 def replayed(function, *inputs):
