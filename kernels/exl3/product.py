@@ -135,11 +135,12 @@ def multiply(x: Tensor, weight: Packed, plan: Plan, routes: Routes | None = None
     parts = x.new_empty(plan.splits, rows, weight.outputs, dtype=torch.float32)
     order, blocks = routes or (None, None)
     row_blocks = triton.cdiv(rows, plan.rows) if blocks is None else len(blocks)
+    # Not launched early itself: that saves 0.4 µs at best, and at worst its programs land unevenly and take 10 more.
     for run in weight.runs:
         _product[run.outputs // plan.outputs, plan.splits, row_blocks](
             x, run.trellis, run.places, order, blocks, parts,
             rows, weight.inputs, weight.outputs, run.column, run.outputs, weight.starts,
             run.trellis.shape[-1], run.codebook, plan.rows, plan.outputs, STEP, plan.span, target.arch > 0,
-            plan.halves, num_warps=plan.warps, num_stages=3, **target.chained,
+            plan.halves, num_warps=plan.warps, num_stages=3, CHAINED=target.arch >= 90,
         )  # fmt: skip
     return parts

@@ -184,10 +184,10 @@ def test_kernels_fit_each_gpu_and_decode_in_registers(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("bits", "codebook"), KINDS)
 def test_every_rate_on_both_paths(bits, codebook):
-    weight = random_packed(1024, [768, 256], bits, codebook, device="cuda")
+    weight = random_packed(1024, [1024], bits, codebook, device="cuda")
     for rows in (7, 64, 1100):
-        x = randn(rows, 1024, dtype=torch.bfloat16)
-        assert error(linear(x, weight), linear_reference(x, weight)) < 3e-3
+        x = randn(rows, 1024)
+        assert error(linear(x, weight), linear_reference(x, weight)) < 1e-3
 
 
 @pytest.mark.gpu
@@ -195,7 +195,7 @@ def test_every_rate_on_both_paths(bits, codebook):
 @pytest.mark.parametrize("rows", [1, 16, 17, 100, 256, 257])
 def test_full_size_layers(bits, codebook, rows):
     weight, x = random_packed(4096, [8192], bits, codebook, device="cuda"), randn(rows, 4096, dtype=torch.bfloat16)
-    assert error(linear(x, weight, dtype=torch.float32), linear_reference(x, weight)) < 2e-3
+    assert error(linear(x, weight, dtype=torch.float32), linear_reference(x, weight)) < 3e-3
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """EXL3 layers beside bf16 on the same GPU: ``python -m bench.exl3``. Needs about 20 GB of GPU memory."""
 
+import statistics
 import sys
 from functools import partial
 
@@ -38,9 +39,13 @@ def dense() -> list[bool]:
     ]
     table, slowest = [], {}
     for rows in ROWS:
-        x, replays = randn(rows, INPUTS), 15 if rows <= 256 else 5
-        peer = replay_us([partial(F.linear, x, weight) for weight in plain], replays)
-        ours = [replay_us([partial(linear, x, weight) for weight in copies], replays) for copies in packed]
+        x = randn(rows, INPUTS)
+        # Long products heat the GPU until it slows down, so the two sides take turns, equally long ones.
+        peers, ours = [], []
+        for copies in packed:
+            peers.append(replay_us([partial(F.linear, x, weight) for weight in plain], 5))
+            ours.append(replay_us([partial(linear, x, weight) for weight in copies[: 24 if rows > 256 else None]], 5))
+        peer = statistics.median(peers)
         table.append([rows, peer, *(f"{time:.1f} ({peer / time:.2f}×)" for time in ours)])
         slowest[rows] = peer / max(ours)
     header = ["rows", "cuBLAS bf16", *(f"{bits} bits {codebook}" for bits, codebook in KINDS)]

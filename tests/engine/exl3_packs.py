@@ -1,0 +1,234 @@
+"""Small EXL3 checkpoints, each beside a twin that holds the same weights decoded to bf16."""
+
+import itertools
+import json
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from safetensors.torch import save_file
+
+from bench.exl3_weights import random_layer
+from forkq_kernels.exl3 import reconstruct
+from tests.engine import dsv4
+
+KINDS = [(4, "mcg"), (2, "3inst"), (2.5, "mul1"), (3, "mul1"), (6, "mcg")]
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+VOCABULARY = 1100  # neither it nor half of it is a multiple of 128
+
+
+@dataclass
+class Pack:
+    config: dict
+    tensors: dict = field(default_factory=dict)
+    twin: dict = field(default_factory=dict)
+    kinds: itertools.cycle = field(default_factory=lambda: itertools.cycle(KINDS))
+
+    def plain(self, name, tensor):
+        self.tensors[name] = self.twin[name] = tensor
+
+    def norm(self, name, size):
+        self.plain(f"{name}.weight", (1 + 0.1 * torch.randn(size)).bfloat16())
+
+    def dense(self, name, inputs, outputs, scale=None):
+        self.plain(f"{name}.weight", (torch.randn(outputs, inputs) * (scale or inputs**-0.5)).bfloat16())
+
+    def fp8(self, name, inputs, outputs, suffix="weight_scale_inv", dtype=torch.float32):
+        weight = torch.randn(outputs, inputs).to(torch.float8_e4m3fn)
+        scale = 2.0 ** torch.randint(-5, -3, (-(-outputs // 128), -(-inputs // 128)))
+        self.tensors |= {f"{name}.weight": weight, f"{name}.{suffix}": scale.to(dtype)}
+        scales = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:outputs, :inputs]
+        self.twin[f"{name}.weight"] = (weight.float() * scales).bfloat16()
+
+    def exl3(self, name, inputs, outputs, kind=None, bias=False):
+        bits, codebook = kind or next(self.kinds)
+        layer = random_layer(inputs, outputs, bits, codebook)
+        weight = reconstruct(layer["trellis"], layer["suh"], layer["svh"], codebook)
+        self.twin[f"{name}.weight"] = weight[:outputs, :inputs].bfloat16().contiguous()
+        if bias:  # padded, as exllamav3 writes it
+            layer["bias"] = torch.randn(len(weight)).bfloat16().half() / 4
+            self.twin[f"{name}.bias"] = layer["bias"][:outputs].bfloat16()
+        self.tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.items()}
+
+    def without(self, prefix):
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefix)}
+        return Pack(self.config, tensors)
+
+    def plus(self, tensors):
+        return Pack(self.config, self.tensors | tensors)
+
+    def save(self, folder, **quantization):
+        """Write the pack to ``folder``, and its twin to ``twin`` inside it."""
+        settings = {"quantization_config": {"quant_method": "exl3", "bits": 3.0, **quantization}}
+        for path, tensors, extra in ((folder, self.tensors, settings), (folder / "twin", self.twin, {})):
+            path.mkdir(parents=True, exist_ok=True)
+            (path / "config.json").write_text(json.dumps(self.config | extra))
+            save_file(tensors, path / "model.safetensors", {"format": "pt"})
+        return folder
+
+
+def transformer(architecture, model_type, **settings):
+    """All but the attention's projections and the MLPs of two layers."""
+    torch.manual_seed(0)
+    config = {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "torch_dtype": "bfloat16",
+        "vocab_size": VOCABULARY,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": False,
+    }
+    pack, hidden = Pack(config | settings), settings["hidden_size"]
+    pack.dense(
+        "model.embed_tokens", hidden, VOCABULARY, scale=hidden**-0.5 if pack.config["tie_word_embeddings"] else 1
+    )
+    pack.exl3("lm_head", hidden, VOCABULARY, (6, "mcg"))
+    pack.norm("model.norm", hidden)
+    for index in range(2):
+        pack.norm(f"model.layers.{index}.input_layernorm", hidden)
+        pack.norm(f"model.layers.{index}.post_attention_layernorm", hidden)
+    return pack
+
+
+def llama(with_fp8=False):
+    """Padded sizes, biases, mixed rates in one fused layer, a bf16 member, a bf16 layer, and one KV head."""
+    pack = transformer("LlamaForCausalLM", "llama", hidden_size=320, intermediate_size=512, attention_bias=True)
+    for index in range(2):
+        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+        pack.exl3(f"{attention}.q_proj", 320, 512, bias=True)
+        pack.exl3(f"{attention}.v_proj", 320, 128, bias=True)
+        pack.exl3(f"{attention}.o_proj", 512, 320, bias=True)
+        pack.exl3(f"{mlp}.gate_proj", 320, 512, (3, "mul1"))
+        pack.exl3(f"{mlp}.up_proj", 320, 512, (3, "mul1"))
+        if index == 0:
+            pack.exl3(f"{attention}.k_proj", 320, 128, bias=True)
+            pack.exl3(f"{mlp}.down_proj", 512, 320)
+            pack.tensors[f"{mlp}.down_proj.weight"] = torch.zeros(320, 512).bfloat16()  # left behind by an overlay
+        else:
+            pack.dense(f"{attention}.k_proj", 320, 128)
+            pack.plain(f"{attention}.k_proj.bias", torch.randn(128).bfloat16())
+            (pack.fp8 if with_fp8 else pack.dense)(f"{mlp}.down_proj", 512, 320)
+    return pack
+
+
+def qwen3_moe(intermediate=256):
+    """Tied embeddings beside a quantized head; experts at one rate in the first layer, at many in the second."""
+    pack = transformer(
+        "Qwen3MoeForCausalLM",
+        "qwen3_moe",
+        hidden_size=256,
+        intermediate_size=256,
+        moe_intermediate_size=intermediate,
+        num_experts=4,
+        num_experts_per_tok=2,
+        norm_topk_prob=True,
+        tie_word_embeddings=True,
+    )
+    del pack.twin["lm_head.weight"]
+    for index in range(2):
+        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+        for name, inputs, outputs in (("q", 256, 512), ("k", 256, 128), ("v", 256, 128), ("o", 512, 256)):
+            pack.exl3(f"{attention}.{name}_proj", inputs, outputs, (4, "mcg"))
+        pack.norm(f"{attention}.q_norm", 128)
+        pack.norm(f"{attention}.k_norm", 128)
+        pack.dense(f"{mlp}.gate", 256, 4, scale=0.25)
+        kind = None if index else (2, "mcg")
+        for expert in range(4):
+            pack.exl3(f"{mlp}.experts.{expert}.gate_proj", 256, intermediate, kind)
+            pack.exl3(f"{mlp}.experts.{expert}.up_proj", 256, intermediate, kind)
+            pack.exl3(f"{mlp}.experts.{expert}.down_proj", intermediate, 256, kind)
+    return pack
+
+
+def deepseek_v4(form, drafter):
+    """Two layers, with both kinds of compressor, and a "dspark" or "mtp" drafter, under the real tensors' names.
+
+    A "native" pack is EXL3 throughout. An "overlay" keeps some of the "fp8" checkpoint that it was made from.
+    """
+    torch.manual_seed(0)
+    hidden, experts, inner = dsv4.HIDDEN, 8, dsv4.CONFIG["moe_intermediate_size"]
+    changes = {"compress_ratios": [4, 128, 0], "n_routed_experts": experts, "swiglu_limit": 1.5, "index_n_heads": 8}
+    pack = Pack(dsv4.CONFIG | changes | {"vocab_size": VOCABULARY})
+    del pack.config["quantization_config"]
+
+    def fp8(name, inputs, outputs):
+        pack.fp8(name, inputs, outputs, "scale", torch.float8_e8m0fnu)
+
+    def fp4(name, inputs, outputs):
+        pack.tensors[f"{name}.weight"] = torch.randint(-128, 128, (outputs, inputs // 2), dtype=torch.int8)
+        pack.tensors[f"{name}.scale"] = torch.full((outputs, inputs // 32), 2.0**-6).to(torch.float8_e8m0fnu)
+
+    def mixing(name, rows, scales):
+        for suffix, shape in (("fn", (rows, 4 * hidden)), ("base", (rows,)), ("scale", (scales,))):
+            pack.plain(f"{name}_{suffix}", torch.randn(shape))
+
+    def compressor(name, ratio, head, matrix):
+        width = head * (2 if ratio == 4 else 1)
+        matrix(f"{name}.wkv", hidden, width)
+        matrix(f"{name}.wgate", hidden, width)
+        pack.plain(f"{name}.ape", torch.randn(ratio, width))
+        pack.norm(f"{name}.norm", head)
+
+    def mlp(name, matrix):
+        matrix(f"{name}.w1", hidden, inner)
+        matrix(f"{name}.w3", hidden, inner)
+        matrix(f"{name}.w2", inner, hidden)
+
+    linear = fp8 if form == "fp8" else pack.exl3
+    kept_fp8, kept_bf16 = (pack.exl3, pack.exl3) if form == "native" else (fp8, pack.dense)
+    group = dsv4.HEADS * dsv4.HEAD // dsv4.GROUPS
+    for block, ratio in (("layers.0", 4), ("layers.1", 128), ("mtp.0", 0)):
+        attention = f"{block}.attn"
+        linear(f"{attention}.wq_a", hidden, 128)
+        linear(f"{attention}.wkv", hidden, dsv4.HEAD)
+        kept_fp8(f"{attention}.wq_b", 128, dsv4.HEADS * dsv4.HEAD)
+        (kept_fp8 if ratio == 4 else linear)(f"{attention}.wo_b", dsv4.GROUPS * dsv4.RANK, hidden)
+        if form != "native":  # the overlay leaves these behind
+            fp8(f"{attention}.wo_a", group, dsv4.GROUPS * dsv4.RANK)
+        if form != "fp8":
+            slices = [f"{attention}.wo_a.slice.{index}" for index in range(dsv4.GROUPS)]
+            for name in slices:
+                pack.exl3(name, group, dsv4.RANK)
+            pack.twin[f"{attention}.wo_a.weight"] = torch.cat([pack.twin.pop(f"{name}.weight") for name in slices])
+        pack.plain(f"{attention}.attn_sink", torch.randn(dsv4.HEADS))
+        for name, size in (
+            ("attn.q_norm", 128),
+            ("attn.kv_norm", dsv4.HEAD),
+            ("attn_norm", hidden),
+            ("ffn_norm", hidden),
+        ):
+            pack.norm(f"{block}.{name}", size)
+        if ratio == 4:
+            linear(f"{attention}.indexer.wq_b", 128, 8 * 128)
+            pack.dense(f"{attention}.indexer.weights_proj", hidden, 8)
+            compressor(f"{attention}.indexer.compressor", ratio, 128, pack.dense if form == "fp8" else pack.exl3)
+        if ratio:
+            compressor(f"{attention}.compressor", ratio, dsv4.HEAD, kept_bf16)
+        pack.dense(f"{block}.ffn.gate", hidden, experts)
+        pack.plain(f"{block}.ffn.gate.bias", torch.randn(experts))
+        mlp(f"{block}.ffn.shared_experts", kept_fp8)
+        for expert in range(experts):
+            mlp(f"{block}.ffn.experts.{expert}", fp4 if form == "fp8" else partial(pack.exl3, kind=(2, "mcg")))
+        mixing(f"{block}.hc_attn", 24, 3)
+        mixing(f"{block}.hc_ffn", 24, 3)
+
+    pack.dense("embed", hidden, VOCABULARY)
+    (pack.dense if form == "fp8" else pack.exl3)("head", hidden, VOCABULARY)
+    for prefix in ("", "mtp.0."):
+        pack.norm(f"{prefix}norm", hidden)
+        mixing(f"{prefix}hc_head", 4, 1)
+    if drafter == "dspark":
+        linear("mtp.0.main_proj", 2 * hidden, hidden)
+        pack.norm("mtp.0.main_norm", hidden)
+        pack.dense("mtp.0.markov_head.markov_w1", 32, VOCABULARY)
+        pack.dense("mtp.0.markov_head.markov_w2", 32, VOCABULARY)
+        pack.dense("mtp.0.confidence_head.proj", hidden + 32, 1)
+    else:
+        for letter in "eh":
+            linear(f"mtp.0.{letter}_proj", hidden, hidden)
+            pack.norm(f"mtp.0.{letter}norm", hidden)
+    return pack

@@ -1,0 +1,142 @@
+"""DeepSeek-V4 packs through the real loaders of the target and its drafters."""
+
+import hashlib
+import os
+from functools import partial
+from unittest import mock
+
+import torch
+from vllm import ModelRegistry
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.quantization import mxfp4
+from vllm.model_executor.models.utils import get_draft_quant_config
+from vllm.models.deepseek_v4 import compressor
+from vllm.models.deepseek_v4.nvidia.mtp import DeepSeekV4MTP
+
+from . import dsv4_support
+from .dsv4_support import ATTENTION, DEVICE, building, engine_config
+from .exl3 import compare, forked, load, refusal
+from .vllm_support import tensor_parallel
+
+MTP = {"method": "mtp", "num_speculative_tokens": 1}
+
+
+def network(folder, ranks, role="target", attention="flashmla", **arguments):
+    ModelRegistry.register_model("DeepSeekV4MTPModel", DeepSeekV4MTP)
+    if role == "mtp":
+        arguments["speculative_config"] = MTP
+    config = engine_config(folder, drafter=role == "dspark", tensor_parallel_size=ranks, **arguments)
+    if role == "dspark":  # as its speculator does
+        config.quant_config = get_draft_quant_config(config)
+
+    def build(config):
+        if role != "mtp":
+            return dsv4_support.build(config, drafter=role == "dspark", attention=attention, experts=True)
+        with building(config, experts=True):
+            return DeepSeekV4MTP(vllm_config=config)
+
+    # On a CPU, 0.35 would build the compressors of its CPU model, which give bf16.
+    linear = getattr(compressor, "DeepseekV4CompressorKVScoreLinear", compressor.MergedColumnParallelLinear)
+    with mock.patch.object(compressor, "MergedColumnParallelLinear", linear):
+        return load(config, build), config
+
+
+def project(attention, o, positions, rank):
+    """The output projection of this rank's heads, as a strided slice like the one that attention hands over."""
+    heads = attention.n_local_heads
+    o = o.to(DEVICE)[:, rank * heads : (rank + 1) * heads]
+    result = attention._o_proj(o, positions.to(DEVICE))
+    return {"result": result.cpu(), "cos_sin": attention.rotary_emb.cos_sin_cache.cpu()}
+
+
+def compress(attention, x):
+    """What the attention layer's own input projections make for its two compressors."""
+    attention.aux_stream_list = None
+    with mock.patch.object(attention.indexer.weights_proj, "forward", lambda x: (None, None)):
+        _, main, indexer, _ = attention._run_parallel_input_projections(x.to(DEVICE))
+    return {"compressor": main.cpu(), "indexer.compressor": indexer.cpu()}
+
+
+def check(packs, inputs, rank, ranks, init_method):
+    o, positions, x = inputs["o"], inputs["positions"], inputs["x"]
+    result = {"models": {}, "projections": {}}
+    with tensor_parallel(rank, ranks, init_method, engine_config(packs["native"], tensor_parallel_size=ranks)):
+
+        def loaded(pack, role, **options):
+            model, config = network(packs[pack], ranks, role, **options)
+            result["models"][pack, role] = compare(model, network(packs[pack] / "twin", ranks, role)[0])
+            return model, config
+
+        target, config = loaded("native", "target")
+        for index, layer in enumerate(target.model.layers):
+            result["projections"]["native", f"layers.{index}", "flashmla"] = project(layer.attn, o, positions, rank)
+        result["compressors"] = compress(target.model.layers[0].attn, x)
+        experts = target.model.layers[0].ffn.experts
+        with (
+            set_current_vllm_config(config),
+            set_forward_context(None, config, num_tokens=len(x)),
+            mock.patch.object(experts.router, "select_experts", lambda *_, **__: (inputs["shares"], inputs["ids"])),
+            mock.patch.object(experts.gate, "forward", lambda x: (x[:, :8].float(), None)),
+        ):
+            result["moe"] = target.model.layers[0].ffn(x)
+        result["bytes"] = sum(parameter.nbytes for parameter in target.parameters())
+
+        if ranks == 2:
+            drafter, _ = loaded("native", "dspark")
+            result["projections"]["native", "mtp.0", "flashmla"] = project(
+                drafter.model.layers[0].attn, o, positions, rank
+            )
+            for name in ATTENTION.keys() - {"flashmla"}:
+                attention = network(packs["native"], ranks, attention=name)[0].model.layers[1].attn
+                result["projections"]["native", "layers.1", name] = project(attention, o, positions, rank)
+            with mock.patch.dict(os.environ, VLLM_DSV4_WO_BACKEND="triton"):
+                overlay, _ = network(packs["overlay"], ranks)
+            for index, layer in enumerate(overlay.model.layers):
+                result["projections"]["overlay", f"layers.{index}", "flashmla"] = project(
+                    layer.attn, o, positions, rank
+                )
+            loaded("overlay", "target")
+            loaded("overlay", "mtp")
+        if ranks == 1:
+            result["missing slice"] = refusal(partial(network, packs["missing slice"], 1))
+            result["mega"] = refusal(partial(network, packs["native"], 1, moe_backend="deep_gemm_mega_moe"))
+            result["fp8"] = describe(packs["fp8"])
+    return result
+
+
+def describe(folder):
+    """Every layer's method, and every parameter's type, shape and contents."""
+    described = {}
+    for role in ("target", "dspark"):
+        marlin = mxfp4.Mxfp4MoeBackend.MARLIN, mock.Mock()  # a CPU has no back end for FP4 experts
+        with mock.patch.object(mxfp4, "select_deepseek_v4_mxfp4_moe_backend", return_value=marlin):
+            model, _ = network(folder, 1, role)
+        for name, module in model.named_modules():
+            described[role, name] = type(module).__name__, type(getattr(module, "quant_method", None)).__name__
+        for name, parameter in model.named_parameters():
+            contents = parameter.data.contiguous().flatten().view(torch.uint8).numpy()
+            described[role, name] = parameter.dtype, parameter.shape, hashlib.sha256(contents).hexdigest()
+    return described
+
+
+def on_cpu(packs, inputs, sizes):
+    engine_config(packs["native"])  # imports what every rank would
+    return {ranks: forked(partial(check, packs, inputs), ranks) for ranks in sizes}
+
+
+def stock(folder, rank, world_size, init_method):
+    with tensor_parallel(rank, world_size, init_method, engine_config(folder)):
+        return describe(folder)
+
+
+def on_gpu(folder, inputs, rank, world_size, init_method):
+    """The compressors, both output projections and the experts, on the kernels."""
+    with tensor_parallel(rank, world_size, init_method, engine_config(folder)):
+        layers = network(folder, 1)[0].model.layers
+        x, shares, ids = (inputs[name].cuda() for name in ("x", "shares", "ids"))
+        return {
+            "projections": [project(layer.attn, inputs["o"], inputs["positions"], 0) for layer in layers],
+            "compressors": compress(layers[0].attn, x),
+            "routed": layers[0].ffn.experts.routed_experts.forward_modular(x, shares, ids).cpu(),
+        }

@@ -1,0 +1,160 @@
+"""dsv4-exl3.patch in the real engine: DeepSeek-V4's loaders and EXL3 layers, against dense references."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.engine import dsv4
+from tests.engine.exl3_packs import deepseek_v4
+
+SERIES = ["vllm/0.35.0", "vllm/0.28.0"]
+RANKS = [1, 2, 4, 8]
+FP8 = dsv4.CONFIG["quantization_config"]
+TOLERANCE = 0.012  # a few roundings to bf16
+
+
+@pytest.fixture(scope="module")
+def packs():
+    return {"native": deepseek_v4("native", "dspark"), "overlay": deepseek_v4("overlay", "mtp")}
+
+
+@pytest.fixture(scope="module")
+def folders(packs, tmp_path_factory):
+    root = tmp_path_factory.mktemp("dsv4-exl3")
+    return {
+        "native": packs["native"].save(root / "native"),
+        "overlay": packs["overlay"].save(root / "overlay", non_routed_quantization=FP8),
+        "missing slice": packs["native"].without("layers.1.attn.wo_a.slice.5.").save(root / "missing"),
+        "fp8": deepseek_v4("fp8", "dspark").save(root / "fp8", **FP8),
+    }
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    torch.manual_seed(1)
+    shares, ids = torch.rand(5, 8).topk(2)
+    return {
+        "o": torch.randn(5, dsv4.HEADS, dsv4.HEAD).bfloat16(),
+        "positions": torch.tensor([0, 1, 77, 300, 511]),
+        "x": torch.randn(5, dsv4.HIDDEN).bfloat16(),
+        "shares": shares,
+        "ids": ids.int(),
+    }
+
+
+@pytest.fixture(scope="module", params=SERIES)
+def series(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def outcome(series, engines, folders, inputs):
+    run = engines(series).run
+    return run("dsv4_exl3:on_cpu", env={"OMP_NUM_THREADS": "1"}, packs=folders, inputs=inputs, sizes=RANKS).value
+
+
+def weight(pack, name):
+    return pack.twin[f"{name}.weight"].double()
+
+
+def assert_projection(pack, block, found, inputs):
+    wo_a, wo_b = (weight(pack, f"{block}.attn.{name}") for name in ("wo_a", "wo_b"))
+    exact = dsv4.output_projection(inputs["o"], inputs["positions"], found["cos_sin"], wo_a, wo_b)
+    assert dsv4.relative_error(found["result"], exact) < TOLERANCE
+
+
+def assert_compressors(pack, found, inputs):
+    assert len(found) == 2
+    for name, result in found.items():
+        fused = torch.cat([weight(pack, f"layers.0.attn.{name}.{member}") for member in ("wkv", "wgate")])
+        assert result.dtype == torch.float32
+        assert dsv4.relative_error(result, inputs["x"].double() @ fused.T) < 0.003  # the reference's own rounding
+
+
+def expert(pack, name, x):
+    w1, w3, w2 = (weight(pack, f"layers.0.ffn.{name}.{kind}") for kind in ("w1", "w3", "w2"))
+    limit = pack.config["swiglu_limit"]
+    return (F.silu((x.double() @ w1.T).clamp(max=limit)) * (x.double() @ w3.T).clamp(-limit, limit)) @ w2.T
+
+
+def routed(pack, inputs):
+    outputs = torch.stack([expert(pack, f"experts.{index}", inputs["x"]) for index in range(8)], 1)
+    return (outputs[torch.arange(5)[:, None], inputs["ids"]] * inputs["shares"][..., None]).sum(1)
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_every_parameter_is_loaded_and_every_layer_holds_its_share(outcome, ranks):
+    for rank in outcome[ranks]:
+        assert len(rank["models"]) == (4 if ranks == 2 else 1)
+        for (pack, role), model in rank["models"].items():
+            shared = ("embed_tokens", "lm_head", "shared_head.head") if role != "target" else ()  # the target's serve
+            assert [name for name in model["unloaded"] if not any(word in name for word in shared)] == [], (pack, role)
+            assert model["differing"] == []
+            assert model["errors"] and all(error < 0.008 for error in model["errors"].values()), model["errors"]
+
+
+def test_a_native_pack_is_exl3_throughout(outcome):
+    for role in ("target", "dspark"):
+        methods = outcome[2][0]["models"]["native", role]["methods"]
+        others = {name.rpartition(".")[2] for name, method in methods.items() if not method.startswith("Exl3")}
+        assert others == ({"gate", "weights_proj"} if role == "target" else {"gate", "lm_head", "markov_w2", "proj"})
+
+
+def test_an_overlay_keeps_its_other_layers(outcome):
+    methods = outcome[2][0]["models"]["overlay", "target"]["methods"]
+    assert methods["model.layers.0.attn.wq_b"] == "Fp8LinearMethod"
+    assert methods["model.layers.0.attn.wo_a"] == "Exl3WoAMethod"
+    assert methods["model.layers.0.attn.compressor.fused_wkv_wgate"] == "UnquantizedLinearMethod"
+    assert methods["model.layers.0.attn.indexer.compressor.fused_wkv_wgate"] == "Exl3LinearMethod"
+    assert outcome[2][0]["models"]["overlay", "mtp"]["methods"]["model.layers.2.e_proj"] == "Exl3LinearMethod"
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_output_projection(outcome, packs, inputs, ranks):
+    """Two ranks add the drafter, the other attention classes, and an FP8 wo_b on dsv4-wo-projection's kernel."""
+    for rank in outcome[ranks]:
+        assert len(rank["projections"]) == (7 if ranks == 2 else 2)
+        for (pack, block, _), found in rank["projections"].items():
+            assert_projection(packs[pack], block, found, inputs)
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_compressors(outcome, packs, inputs, ranks):
+    for rank in outcome[ranks]:
+        assert_compressors(packs["native"], rank["compressors"], inputs)
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_routed_and_shared_experts_summed_over_ranks(outcome, packs, inputs, ranks):
+    exact = routed(packs["native"], inputs) + expert(packs["native"], "shared_experts", inputs["x"])
+    for rank in outcome[ranks]:
+        assert dsv4.relative_error(rank["moe"], exact) < TOLERANCE
+
+
+def test_the_model_takes_the_checkpoints_bytes(outcome, packs):
+    stored = sum(tensor.nbytes for name, tensor in packs["native"].tensors.items() if not name.startswith("mtp."))
+    assert outcome[1][0]["bytes"] == pytest.approx(stored, rel=0.05)
+
+
+def test_refusals_name_the_tensor(outcome):
+    assert "layers.1.attn.wo_a.slice.5.trellis is missing" in outcome[1][0]["missing slice"]
+    assert "deep_gemm_mega_moe" in outcome[1][0]["mega"] and ".trellis is EXL3" in outcome[1][0]["mega"]
+
+
+def test_an_fp8_checkpoint_loads_as_in_stock(series, engines, outcome, folders):
+    assert json.loads((folders["fp8"] / "config.json").read_text())["quantization_config"]["quant_method"] == "fp8"
+    (stock,) = engines(series, stock=True).run("dsv4_exl3:stock", ranks=1, folder=folders["fp8"]).value
+    assert stock["target", "model.layers.0.attn.wo_a"][1] == "Fp8LinearMethod"
+    assert outcome[1][0]["fp8"] == stock
+
+
+@pytest.mark.gpu
+def test_on_the_kernels(series, engines, folders, packs, inputs):
+    run = engines(series).run
+    (found,) = run("dsv4_exl3:on_gpu", device="cuda", ranks=1, folder=folders["native"], inputs=inputs).value
+    for index, projection in enumerate(found["projections"]):
+        assert_projection(packs["native"], f"layers.{index}", projection, inputs)
+    assert_compressors(packs["native"], found["compressors"], inputs)
+    assert dsv4.relative_error(found["routed"], routed(packs["native"], inputs)) < TOLERANCE
