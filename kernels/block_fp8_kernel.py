@@ -193,7 +193,11 @@ def _multiply(
             outputs = finished % TILES * ROWS + row[None, :]
             target = out + ((slot * tokens + token[:, None]) * GROUPS + finished // TILES) * N + outputs
             total = (_add_slabs(sums) if SLABS > 1 else sums.T) * 2.0**40
-            tl.store(target, narrow(total, out.dtype.element_ty), mask=live[:, None] & (outputs < N))
+            mask = live[:, None] & (outputs < N)
+            if out.dtype.element_ty == tl.float32:  # a slot; writing it back would interrupt the reads: 0.4 to 0.9 µs
+                tl.store(target, total, mask=mask, eviction_policy="evict_last")
+            else:
+                tl.store(target, narrow(total, out.dtype.element_ty), mask=mask)
             sums = tl.zeros_like(sums)
 
 
@@ -278,12 +282,14 @@ def multiply(
     sums = out if slots == 1 else torch.empty(slots, *out.shape, dtype=torch.float32, device=x.device)
     overlap = traits(x.device).overlaps_launches
     positions, cos_sin, head = rope or (None, None, 0)
+    # Left alone, ptxas squeezes narrow slabs into 96 registers, for an occupancy that they never reach: 0.3 to 0.7 µs.
+    registers = 168 if tiling.slab == 32 and tiling.batch <= 16 and rope is None else None
     _multiply[triton.cdiv(tiles * steps, share), triton.cdiv(tokens, tiling.batch)](
         x, *_as_bytes(weight, scale), sums, positions, cos_sin, tokens, *x.stride()[:2],
         GROUPS=groups, N=n, K=k, BLOCK_N=block[0], BLOCK_K=block[1],
         HEAD=head, ROPE=0 if cos_sin is None else cos_sin.shape[1],
         BATCH=tiling.batch, ROWS=tiling.rows, SLAB=tiling.slab, SLABS=tiling.slabs, STAGES=tiling.stages, SHARE=share,
-        num_warps=4, num_stages=tiling.stages, launch_pdl=overlap,
+        num_warps=4, num_stages=tiling.stages, maxnreg=registers, launch_pdl=overlap,
     )  # fmt: skip
     if slots > 1:
         batch = 512 // tiling.rows
