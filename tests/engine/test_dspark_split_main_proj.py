@@ -67,7 +67,8 @@ def off_case(models, x):
 def results(engines, series, models, x, tmp_path_factory):
     cases = {"off": off_case(models, x), "other draft": case("other_draft", 1, ON)}
     for ranks in (1, 2, 4):
-        cases[ranks] = case("project", ranks, ON, models=models, x=x, batches=BATCHES, interpret=ranks == 2)
+        interpreted = ["32x32", "mxfp8"] if ranks == 2 else []
+        cases[ranks] = case("project", ranks, ON, models=models, x=x, batches=BATCHES, interpreted=interpreted)
     usual = models["32x32"]
     cases["max rows"] = case("project", 1, ON | {MAX_ROWS: "40"}, models={"": usual}, x=x, batches=[40, 41])
     for how in ("shuffle_in_place", "repack"):

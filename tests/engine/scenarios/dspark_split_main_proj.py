@@ -85,7 +85,7 @@ def run_batches(draft, x, batches):
 
 
 @torch.no_grad()
-def project(group, models, x, batches, interpret=False):
+def project(group, models, x, batches, interpreted=()):
     """Triton's interpreter takes seconds; without it the kernel's torch reference runs."""
     join(**group)
     results = {}
@@ -95,7 +95,7 @@ def project(group, models, x, batches, interpret=False):
         if type(draft.stages[0].main_proj).__name__ == "SplitMainProj":
             from sglang.forkq_kernels import block_fp8
 
-            block_fp8.INTERPRETED = interpret
+            block_fp8.INTERPRETED = label in interpreted
         results[label] = run_batches(draft, x, batches)
     return results
 
