@@ -42,7 +42,11 @@ def check_series(series: Series, upstream: Upstream | None = None) -> Checked:
     patches, unreadable = series.read()
     stack = apply_patches(upstream or open_upstream(series.pin, series.queue.root), patches)
     kernels = series.queue.kernels()
-    problems = [*unreadable, *series.unlisted(), *stack.problems, *problems_of(stack, kernels)]
+    hint = f"Add it to series/{series.name}/series, or remove the file."
+    unlisted = [
+        Problem("present in diffs/, but not listed in the series", name, hint=hint) for name in series.unlisted()
+    ]
+    problems = [*unreadable, *unlisted, *stack.problems, *problems_of(stack, kernels)]
     for patch in patches:
         if patch.header.missing:
             message = f"the header lacks {', '.join(patch.header.missing)}"

@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from forkq.apply import Stack, Step, apply_patches
+from forkq.apply import Stack, Step
 from forkq.archive import WheelTree
 from forkq.errors import ForkqError
-from forkq.fetch import open_upstream
 from forkq.git import NewCommit, Repository
 from forkq.header import Header
 from forkq.manifest import sha256
@@ -119,10 +118,9 @@ def default_folder(series: Series) -> Path:
 
 def check_out(series: Series, folder: Path) -> None:
     """Create the checkout of *series* in *folder*, or bring it up to date if that loses nothing."""
-    upstream = open_upstream(series.pin, series.queue.root)
-    stack = apply_patches(upstream, series.patches()).require(str(series.name))
+    stack = series.applied()
     if not Checkout.exists(folder):
-        create(folder, upstream, series.queue.root / "kernels")
+        create(folder, stack.upstream, series.queue.root / "kernels")
     with Checkout.open(folder) as checkout:
         checkout.require_of(series)
         keep = f"Commit and run `forkq export {series.name}`, or check out into another folder."

@@ -41,6 +41,8 @@ class Problem:
 class ForkqError(Exception):
     """Input was refused. *message* names the cause and *hint* the next step."""
 
+    status = 1  # of the command
+
     def __init__(self, message: str, hint: str | None = None, problems: Iterable[Problem] = ()) -> None:
         super().__init__(message)
         self.message = message

@@ -136,6 +136,12 @@ class Repository:
         lines = (word.partition("\t") for word in self._words("ls-tree", "-r", "-z", commit, "--", *paths))
         return [(path, int(head.split()[0], 8), head.split()[2]) for head, _, path in lines]
 
+    def files(self, commit: str, paths: Sequence[str]) -> Changes:
+        """The files of *commit* at or under *paths*; None for a path that is no file there."""
+        entries = [entry for entry in self.entries(commit, *paths) if entry[1] != GITLINK] if paths else []
+        contents = self.blobs([blob for _, _, blob in entries])
+        return dict.fromkeys(paths) | {path: File(next(contents), mode) for path, mode, _ in entries}
+
     def blobs(self, names: Sequence[str]) -> Iterator[bytes]:
         output = self.run("cat-file", "--batch", stdin=encode("".join(f"{name}\n" for name in names)))
         position = 0
@@ -160,6 +166,9 @@ class Repository:
         self.run("update-ref", "refs/heads/main", commit)
         self.run("symbolic-ref", "HEAD", "refs/heads/main")
         self.run("reset", "--quiet", "--mixed")
+
+    def stage(self, paths: Sequence[str]) -> None:
+        self.run("update-index", "--add", "--remove", "-z", "--stdin", stdin=encode("".join(f"{p}\0" for p in paths)))
 
     def mark_unmerged(self, sides: Mapping[str, Sequence[File | None]]) -> None:
         """Put base, ours and theirs of each path in the index, as a merge does, for ``git status`` and merge tools."""

@@ -11,7 +11,9 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from forkq import limits
+from forkq.apply import Stack, apply_patches
 from forkq.errors import ForkqError, Problem, count
+from forkq.fetch import open_upstream
 from forkq.patch import Patch
 from forkq.pin import DISTRIBUTION, Pin, SeriesName, read_pin
 from forkq.reader import read_patch
@@ -182,18 +184,20 @@ class Series:
                 problems += error.as_problems(entry.name)
         return patches, problems
 
-    def unlisted(self) -> list[Problem]:
+    def unlisted(self) -> list[str]:
         """Patch files that the series does not name: no wheel would have them."""
         paths = (path for path in self.patch_folder.rglob("*") if path.suffix in (".patch", ".diff"))
-        names = {path.relative_to(self.patch_folder).as_posix() for path in paths} - set(self.listing.names)
-        hint = f"Add it to series/{self.name}/series, or remove the file."
-        return [Problem("present in diffs/, but not listed in the series", name, hint=hint) for name in sorted(names)]
+        return sorted({path.relative_to(self.patch_folder).as_posix() for path in paths} - set(self.listing.names))
 
     def patches(self) -> list[Patch]:
         patches, problems = self.read()
         if problems:
             raise ForkqError(f"{self.name}: {count(len(problems), 'problem')}", problems=problems)
         return patches
+
+    def applied(self) -> Stack:
+        """Every patch on the pinned upstream; raises unless all apply."""
+        return apply_patches(open_upstream(self.pin, self.queue.root), self.patches()).require(str(self.name))
 
     def digest(self) -> str:
         """Changes when the patches or their order do."""

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+from forkq.tree import File
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 
@@ -97,10 +99,18 @@ def definitions(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[
                 yield from definitions(statement, f"{prefix}{statement.name}.")
 
 
-def definition_at(source: bytes, line: int) -> str | None:
-    """The dotted name of the innermost function or class that holds *line*."""
+@lru_cache(maxsize=16)
+def owners(source: bytes) -> dict[int, str]:
+    """For each line in a function or class, the dotted name of the innermost one."""
     module = parse(source)
-    around = (
-        name for name, node in (definitions(module) if module else ()) if first_line(node) <= line <= last_line(node)
-    )
-    return max(around, key=len, default=None)
+    found = definitions(module) if module else ()
+    return {line: name for name, node in found for line in range(first_line(node), last_line(node) + 1)}
+
+
+def own_lines(file: File, name: str) -> list[str]:
+    """The lines of the function *name*, or those of a class without its methods."""
+    return [
+        file.lines[line - 1]
+        for line, owner in sorted(owners(file.data).items())
+        if owner == name and line <= len(file.lines)
+    ]

@@ -1,6 +1,6 @@
 """The command layer: it parses arguments, calls the library and prints."""
 
-from forkq.commands import building, editing, installing, queues
+from forkq.commands import building, editing, installing, queues, refreshing
 
 COMMANDS = [
     queues.init,
@@ -11,6 +11,8 @@ COMMANDS = [
     editing.checkout,
     editing.export,
     editing.import_,
+    refreshing.refresh,
+    refreshing.review,
     installing.apply,
     installing.status,
     installing.revert,

@@ -91,7 +91,7 @@ def _refuse(session: Session, error: ForkqError) -> None:
         session.report({"error": message, "hint": hint, "problems": problems_json(error.problems)}, ())
     for line in filter(None, (*error.problems, f"error: {message}", hint)):
         notice(str(line))
-    sys.exit(REFUSED)
+    sys.exit(error.status)
 
 
 def notice(line: str) -> None:

@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
-from forkq.apply import Stack, apply_patches
 from forkq.errors import ForkqError, Problem
-from forkq.fetch import open_upstream
 from forkq.importer.diffs import read_diffs
 from forkq.importer.draft import Draft
 from forkq.importer.scripts import ScriptOptions, is_script, run_script
@@ -33,8 +31,7 @@ class Importer:
     def __init__(self, series: Series, name: str | None = None, *, drop_native: bool = False) -> None:
         self.series = series
         self.drop_native = drop_native
-        self.stack: Stack = apply_patches(open_upstream(series.pin, series.queue.root), series.patches())
-        self.stack.require(str(series.name))
+        self.stack = series.applied()
         self.name = _chosen_name(name, series) if name is not None else None
         self.texts: dict[str, str] = {}
         self.taken = {*series.listing.names, *(path.name for path in series.patch_folder.glob("*"))}

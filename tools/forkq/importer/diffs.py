@@ -10,7 +10,7 @@ from forkq.errors import ForkqError, Problem, count, failures
 from forkq.importer.draft import Draft
 from forkq.importer.messages import read_header, split_messages
 from forkq.importer.paths import resolve_paths
-from forkq.importer.recount import NOWHERE, cut_off, recount
+from forkq.importer.recount import NOWHERE, UNSIGNED, cut_off, recount
 from forkq.importer.transport import unwrap
 from forkq.importer.whitespace import restore_whitespace
 from forkq.patch import FileDiff, Patch
@@ -100,7 +100,8 @@ def _edits(patch: Patch, shortfall: tuple[int, int], stack: Stack, notes: list[s
                 f"moved {count(len(offsets), 'hunk')} of {diff.path} by an offset of {', '.join(offsets)} lines"
             )
     if failed := failures(trial.problems):
-        raise ForkqError(f"{patch.name} does not apply to {stack.upstream.pin.name}", problems=failed)
+        hint = f"forkq {UNSIGNED}. If they are the ends of wrapped lines, join them." if UNSIGNED in notes else None
+        raise ForkqError(f"{patch.name} does not apply to {stack.upstream.pin.name}", hint, failed)
     return trial.edits()
 
 

@@ -9,6 +9,7 @@ from forkq.reader import starts_file
 from forkq.text import split_lines
 
 NOWHERE = 999_999_999  # the line number of a hunk that names none
+UNSIGNED = "took lines that start with neither a space, + nor - for context"
 _SIGNS = " +-\\\n"
 
 
@@ -74,8 +75,8 @@ def _hunk(name: str, lines: list[str], start: int, notes: list[str]) -> tuple[st
     extra = region[counted:regular] if counted is not None else []
     if counted is not None and not any(line[0] in "+-" for line in extra) and _is_whole(region, counted, regular):
         size = counted
-        if any(line[0] not in " +-\\" for line in region[:size]):
-            notes.append("restored the space in front of context lines")
+        notes += ["restored the space of blank context lines"] * ("\n" in region[:size])
+        notes += [UNSIGNED] * (size > regular)
     elif extra[:1] == ["\n"] and (limit == len(lines) or regular < len(region)):
         raise ForkqError(
             f"{name}: it is ambiguous whether the lines after line {start + 1 + (counted or 0)} belong to {where}",

@@ -27,14 +27,12 @@ def to_text(name: str, data: bytes, notes: list[str]) -> str:
         notes.append("unpacked gzip")
     if encoding := saved_encoding(data):
         notes.append("removed the byte-order mark" if encoding == "utf-8-sig" else f"decoded {encoding.upper()}")
-    return _apply(decode_saved(data), notes, _line_endings)
+    return _apply(decode_saved(data), notes, _colours, _line_endings)
 
 
 def unwrap(text: str, notes: list[str]) -> str:
     """The diff in *text*, without what was put around it and in front of its lines."""
-    return _apply(
-        text, notes, _line_endings, _colours, _web_page, _odd_spaces, _console_code_page, _margin, _fences, _last_line
-    )
+    return _apply(text, notes, _line_endings, _web_page, _odd_spaces, _console_code_page, _margin, _fences, _last_line)
 
 
 def _apply(text: str, notes: list[str], *repairs: Callable[[str], tuple[str, str]]) -> str:

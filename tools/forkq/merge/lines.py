@@ -10,13 +10,18 @@ MARKERS = ("<<<<<<< upstream\n", "||||||| before the patch\n", "=======\n", ">>>
 
 @dataclass(frozen=True)
 class Conflict:
-    """Three versions of one stretch. *start* and *their_start* count the lines above it in base and in theirs."""
+    """Three versions of one stretch. The numbers count the lines above it in each version."""
 
     base: list[str]
     mine: list[str]
     theirs: list[str]
     start: int
+    my_start: int
     their_start: int
+
+    @property
+    def my_lines(self) -> range:
+        return range(self.my_start, self.my_start + len(self.mine))
 
     def marked(self) -> list[str]:
         sides = (
@@ -68,9 +73,7 @@ def merge_lines(base: Sequence[str], mine: Sequence[str], theirs: Sequence[str])
             list(theirs[starts[1] : end + growth[1]]),
         )
         parts.append(list(base[position:start]))
-        parts.append(
-            their if my in (old, their) else my if their == old else Conflict(old, my, their, start, starts[1])
-        )
+        parts.append(their if my in (old, their) else my if their == old else Conflict(old, my, their, start, *starts))
         absorbed += my == their
         position = end
     return Merge([*parts, list(base[position:])], absorbed)

@@ -5,7 +5,7 @@ Only what is certain is reported, and only what the patches brought: upstream's 
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from forkq import syntax
@@ -26,16 +26,19 @@ IGNORE = "# forkq: ignore"
 
 
 def problems_of(stack: Stack, kernels: Tree) -> list[Problem]:
-    return explain(examine(stack, kernels), stack, kernels)
+    """What ``check`` reports. It leaves out what may only follow from a hunk that did not apply."""
+    findings = [f for f in examine(stack, kernels) if not any(f.relies_on(path) for path in stack.damaged)]
+    return explain(findings, stack, kernels)
 
 
-def examine(stack: Stack, kernels: Tree) -> list[Finding]:
-    """What is unsound in *stack* with *kernels* in it. Files that lack a hunk are not judged."""
+def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None) -> list[Finding]:
+    """What is unsound in *stack* with *kernels* in it, or in *only* some files. A damaged file is not judged."""
     upstream, skip = stack.upstream, stack.damaged
     before = Modules(upstream.tree, upstream.pin.source_prefix, built=upstream.built)
     after = _modules(stack, kernels)
     changes = stack.tree.changes | upstream.carrying(kernels)
     edits = [e for e in edits_between(upstream.tree, changes) if e.path.endswith(".py") and e.path not in skip]
+    edits = [edit for edit in edits if only is None or edit.path in only]
     findings: list[Finding] = []
     sound = {}
     for edit in edits:
@@ -52,9 +55,7 @@ def examine(stack: Stack, kernels: Tree) -> list[Finding]:
                 before, after, path, sound[path].source if path in sound else path, lines
             )
     findings = [replace(f, text="".join(after.tree[f.path].lines[f.line - 1 : f.line])) for f in findings]
-    findings = [
-        f for f in findings if IGNORE not in f.text and not (f.depends_on and after.source(f.depends_on) in skip)
-    ]
+    findings = [finding for finding in findings if IGNORE not in finding.text]
     return sorted(set(findings), key=lambda finding: (finding.path, finding.line, finding.message))
 
 

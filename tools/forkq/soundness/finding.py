@@ -15,3 +15,7 @@ class Finding:
     text: str = ""  # the source line
     depends_on: str | None = None  # the module that should have provided the subject
     warning: bool = False
+
+    def relies_on(self, path: str) -> bool:
+        stem = "/" + path.removesuffix(".py").removesuffix("/__init__")
+        return self.depends_on is not None and stem.endswith("/" + self.depends_on.replace(".", "/"))

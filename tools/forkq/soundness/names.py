@@ -46,7 +46,7 @@ def check_names(files: Sequence[tuple[str, File]]) -> list[list[Finding]]:
             kind, message, warning = _RULES[report["code"]]
             name = (re.findall(r"`(.+?)`", report["message"]) or ["a name"])[0]
             text = "".join(file.lines[line - 1 : line])
-            harmless = kind == "repeat" and not re.match(r"\s*((async )?def |class |.*:)", text)  # a second import
+            harmless = report["code"] == "F811" and not re.search(rf"\b(def|class) {name}\b", text)  # a second import
             if not harmless and not re.search(rf"# noqa(\s*$|:.*{report['code']})", text):
                 subject = name.rpartition(".")[2] if kind == "name" else name
                 findings[index].append(Finding(kind, subject, path, line, message.format(name), warning=warning))

@@ -1,0 +1,148 @@
+"""``refresh`` and ``review``."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from forkq.commands.common import CONFLICT, REFUSED, Session, command, problems_json, shown
+from forkq.errors import count
+
+if TYPE_CHECKING:
+    from forkq.refresh.carry import CarriedPatch
+    from forkq.refresh.run import Report
+
+
+@command("refresh", "forkq refresh vllm/0.35.0 --to latest --dry-run\nforkq refresh --continue")
+@click.argument("name", metavar="[SERIES]", required=False)
+@click.argument("more", metavar="", nargs=-1)
+@click.option("--to", "version", metavar="VERSION", help="The release to carry it to, older or newer, or `latest`.")
+@click.option("--wheel", "wheels", multiple=True, metavar="FILE|URL", help="Pin this wheel of that release.")
+@click.option("--rev", metavar="REV", help="That release's commit, for a git pin.  [default: vVERSION]")
+@click.option(
+    "--patch", "only", multiple=True, metavar="NAME...", help="Carry only these, also into an existing series."
+)
+@click.option("--dry-run", is_flag=True, help="Report on every file, past conflicts, and write nothing.")
+@click.option("--continue", "resuming", is_flag=True, help="Go on with the stopped patch as it is in the checkout.")
+@click.option("--accept", is_flag=True, help="Go on, with the proposals for the files that you left as they were.")
+@click.option("--skip", is_flag=True, help="Go on without the stopped patch.")
+@click.option("--abort", is_flag=True, help="Give the refresh up.")
+def refresh(
+    session: Session,
+    name: str | None,
+    more: tuple[str, ...],
+    version: str | None,
+    wheels: tuple[str, ...],
+    rev: str | None,
+    only: tuple[str, ...],
+    dry_run: bool,
+    resuming: bool,
+    accept: bool,
+    skip: bool,
+    abort: bool,
+) -> int:
+    """Carry a series to another release, as a new series.
+
+    Without --to, renumber its hunks in place. A patch that conflicts or comes out broken stops the refresh with status
+    3, in a git checkout.
+    """
+    from forkq.refresh import run
+    from forkq.refresh.renumber import renumber
+
+    actions = (resuming or accept) + skip + abort
+    if actions > 1 or (actions and (version or wheels or rev or only or dry_run)):
+        raise click.UsageError("--continue, --skip and --abort each stand alone.")
+    if not actions and not name:
+        raise click.UsageError("Give a SERIES, or --continue, --skip or --abort.")
+    if (not version and (wheels or rev or only)) or (more and not only):
+        raise click.UsageError("Name the release with --to VERSION.")
+    with session.queue.reading() if dry_run else session.queue.writing() as queue:
+        if abort:
+            run.abort(queue)
+            session.report({"patches": [], "aborted": True}, ["Gave the refresh up. No series has changed."])
+            return 0
+        if actions or not name:
+            report = run.resume(queue, skip=skip, accept=accept)
+        elif version:
+            report = run.start(queue.series(name), version, wheels=wheels, rev=rev, only=only + more, dry_run=dry_run)
+        else:
+            report = renumber(queue.series(name), dry_run=dry_run)
+    session.report(_as_json(report), _as_lines(report, dry_run))
+    return 0 if not report.needs_a_person else REFUSED if report.source == report.target else CONFLICT
+
+
+def _as_json(report: "Report") -> dict[str, Any]:
+    patches = [
+        {
+            "name": patch.name,
+            "status": patch.status,
+            "files": [
+                {
+                    "path": file.path,
+                    "status": file.status,
+                    "rules": file.rules,
+                    "proposal": patch.proposals.get(file.path),
+                }
+                for file in patch.files
+            ],
+            "problems": problems_json(patch.problems),
+        }
+        for patch in report.patches
+    ]
+    places = {"from": str(report.source), "to": str(report.target), "checkout": report.checkout}
+    return {
+        "patches": patches,
+        **places,
+        "stopped_at": report.stopped_at,
+        "written": report.written,
+        "notes": report.notes,
+    }
+
+
+def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
+    for patch in report.patches:
+        yield f"{patch.status:9} {patch.name}" + (
+            ": dropped, upstream has it all" if patch.status == "upstream" else ""
+        )
+        yield from (f"  {line}" for line in _details(patch, with_proposals=patch.name == report.stopped_at))
+    yield from report.notes
+    if report.written:
+        kept = sum(patch.text is not None for patch in report.patches)
+        yield f"Carried {count(kept, 'patch')} to {report.target}."
+        yield f"Next: `forkq review {report.target} --against {report.source}`."
+    elif report.checkout:
+        yield f"\nStopped at {report.stopped_at}. Edit its files in {shown(report.checkout)}, then run one of:"
+        yield "  forkq refresh --continue"
+        if any(patch.proposals for patch in report.patches):
+            yield "  forkq refresh --continue --accept   (takes the proposals above)"
+        yield "  forkq refresh --skip                (drops this patch)\n  forkq refresh --abort"
+    elif dry_run and report.source != report.target:
+        stuck = sum(patch.status in ("conflict", "broken") for patch in report.patches)
+        yield f"Dry run to {report.target}: {stuck} of {count(len(report.patches), 'patch')} would need a person."
+
+
+def _details(patch: "CarriedPatch", *, with_proposals: bool) -> Iterator[str]:
+    for file in patch.files:
+        moved = f" (was {file.edit.path})" if file.path != file.edit.path else ""
+        rules = f": {', '.join(file.rules)}" if file.rules else ""
+        if file.status != "clean" and patch.status != "upstream":
+            yield f"{file.status:9} {file.path}{moved}{rules}"
+    for problem in patch.problems:
+        yield from str(replace(problem, patch=None)).split("\n")
+    for path, proposal in patch.proposals.items():
+        yield f"There is a proposal for {path}{':' if with_proposals else '.'}"
+        yield from (f"  {line}" for line in proposal.splitlines() if with_proposals)
+
+
+@command("review", "forkq review vllm/0.35.0 --against vllm/0.28.0 --format html > review.html")
+@click.argument("name", metavar="SERIES")
+@click.option("--against", metavar="SERIES|GIT_REF", help="Show only what changed since that series or revision.")
+@click.option("--format", "style", type=click.Choice(["text", "markdown", "html"]), default="text", show_default=True)
+def review(session: Session, name: str, against: str | None, style: str) -> None:
+    """Show what a series does, or what changed in it."""
+    from forkq.review import render, review_series
+
+    with session.queue.reading() as queue:
+        result = review_series(queue.series(name), against)
+    session.report(result.as_json(), [] if session.as_json else [render(result, style)])

@@ -1,0 +1,161 @@
+"""Reasons to doubt an edit that would fit. Each turns a resolution into a proposal."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from forkq import syntax
+from forkq.merge.align import identity
+from forkq.merge.outline import BLOCK_FIELDS, Item
+
+_EXITS = (ast.Return, ast.Raise, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
+_PURE_CALLS = re.compile(r"(logger|logging|log)\.\w+|print|.*\.(get|items|keys|values|startswith|endswith)")
+
+
+def _nodes(items: Iterable[Item]) -> Iterator[ast.AST]:
+    for item in items:
+        tops: Sequence[ast.AST] = list(item.body) if item.body else [item.node]
+        yield from (node for top in tops for node in ast.walk(top))
+        if item.is_clause:
+            yield from header_nodes(item)
+
+
+def header_nodes(clause: Item) -> Iterator[ast.AST]:
+    for field, value in ast.iter_fields(clause.node):
+        for part in (value if isinstance(value, list) else [value]) if field not in BLOCK_FIELDS else ():
+            yield from ast.walk(part) if isinstance(part, ast.AST) else ()
+
+
+def _dotted(node: ast.AST) -> str | None:
+    """``a.b.c``, also for ``a.b[0].c``."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Subscript):
+        return _dotted(node.value)
+    head = _dotted(node.value) if isinstance(node, ast.Attribute) else None
+    return f"{head}.{getattr(node, 'attr', '')}" if head else None
+
+
+def references(nodes: Iterable[ast.AST]) -> set[str]:
+    return {name for node in nodes if isinstance(node, ast.Name | ast.Attribute) and (name := _dotted(node))}
+
+
+def used_by(items: Iterable[Item]) -> set[str]:
+    """The names that *items* take from the code around them."""
+    nodes = list(_nodes(items))
+    names = sorted(
+        (node for node in nodes if isinstance(node, ast.Name)), key=lambda n: (n.lineno, isinstance(n.ctx, ast.Store))
+    )
+    first_use = {name.id: name for name in reversed(names)}
+    own = {name for name, node in first_use.items() if isinstance(node.ctx, ast.Store)}
+    return references(nodes) - {name for name in own if sum(node.id == name for node in names) > 1}
+
+
+def stale_references(used: set[str], old_scope: Item, new_scope: Item, patch_words: set[str]) -> Iterator[str]:
+    """Names that the patch's code uses as upstream's function did, and that the function no longer uses so."""
+    if not isinstance(old_scope.node, syntax.Function) or old_scope.code == new_scope.code:
+        return
+    for name in sorted(used):
+        word = rf"(?<![\w.]){re.escape(name)}\b"
+        if name not in old_scope.bare or not re.search(word, old_scope.bare):
+            continue
+        owner, _, attribute = name.rpartition(".")
+        if re.search(word, new_scope.bare):
+            if f"await {name}(" in new_scope.bare and f"await {name}(" not in old_scope.bare:
+                yield f"upstream now awaits `{name}`"
+        elif heirs := [
+            heir
+            for heir in re.findall(rf"[\w.]+\.{attribute}\b", new_scope.bare)
+            if owner and heir not in old_scope.bare
+        ]:
+            yield f"upstream's `{name}` became `{heirs[0]}`"
+        elif (
+            not re.search(rf"\b{attribute}\b", new_scope.source.text)
+            if owner
+            else name in syntax.bindings(old_scope.node)
+        ):
+            yield f"upstream no longer has `{name}` there"
+    old_class, new_class = (
+        next((a for a in scope.ancestors() if isinstance(a.node, ast.ClassDef)), None)
+        for scope in (old_scope, new_scope)
+    )
+    if old_class and getattr(old_class.node, "name", "") != getattr(new_class and new_class.node, "name", None):
+        for name in sorted(name for name in used if re.fullmatch(r"self\.\w+", name)):
+            if name[5:] not in patch_words and not (
+                new_class and re.search(rf"\bself\.{name[5:]}\b|def {name[5:]}\b", new_class.code)
+            ):
+                yield f"the function moved to a class that may lack `{name}`"
+
+
+def restyled_neighbour(new: Sequence[Item], old_neighbour: Item, new_neighbour: Item) -> Iterator[str]:
+    """A definition written like its neighbour, which upstream now writes otherwise."""
+    if isinstance(old_neighbour.node, ast.ClassDef) and old_neighbour.header_shape != new_neighbour.header_shape:
+        style = references(header_nodes(old_neighbour))
+        if any(isinstance(item.node, ast.ClassDef) and style & references(header_nodes(item)) for item in new):
+            yield f"upstream changed how it declares the neighbouring class {old_neighbour.name}"
+
+
+def repeated_member(new: Sequence[Item], block: Item) -> Iterator[str]:
+    """An enumeration's new member whose value upstream gave to another, or whose number depends on its place."""
+    if isinstance(block.node, ast.ClassDef) and re.search("Enum|Flag", " ".join(map(ast.unparse, block.node.bases))):
+        taken = {ast.unparse(item.node.value) for item in block.statements if isinstance(item.node, ast.Assign)}
+        for item in new:
+            if (
+                isinstance(item.node, ast.Assign)
+                and (value := ast.unparse(item.node.value)) in taken
+                and "auto(" not in value
+            ):
+                yield f"upstream gave the value of {item.name} to another member"
+
+
+def interference(mine: Sequence[Item], theirs: Sequence[Item]) -> Iterator[str]:
+    """Why the order of two runs of statements, put in the same place, may matter."""
+    if _are_registrations([*mine, *theirs]):
+        return
+    sides = [list(_nodes(side)) for side in (mine, theirs)]
+    if any(isinstance(node, _EXITS) for side in sides for node in side):
+        yield "both sides added code in the same place, and one may skip the other"
+    if all(map(_has_effects, sides)):
+        yield "both sides added calls in the same place"
+    for writer, reader in (sides, sides[::-1]):
+        for written in sorted(_written(writer)):
+            if any(
+                f"{name}.".startswith(f"{written}.") or written.startswith(f"{name}.")
+                for name in _whole_references(reader)
+            ):
+                yield f"both sides added code about `{written}` in the same place"
+
+
+def _are_registrations(items: Sequence[Item]) -> bool:
+    """Calls of one function that each name something else, as ``parser.add_argument("--flag")`` does."""
+    keys = [identity(item) for item in items]
+    named = all(isinstance(key, tuple) and key[0] == "call" and key[2] for key in keys)
+    return named and len(set(keys)) == len(keys) and len({key[1] for key in keys if isinstance(key, tuple)}) == 1
+
+
+def _effects(nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
+    """The calls that are made for their effect alone."""
+    for node in nodes:
+        call = node.value if isinstance(node, ast.Expr) else None
+        call = call.value if isinstance(call, ast.Await) else call
+        if isinstance(call, ast.Call) and not _PURE_CALLS.fullmatch(_dotted(call.func) or ""):
+            yield call
+
+
+def _has_effects(nodes: Sequence[ast.AST]) -> bool:
+    return any(_effects(nodes))
+
+
+def _written(nodes: Sequence[ast.AST]) -> set[str]:
+    stored = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del))
+    receivers = (part for call in _effects(nodes) for part in (getattr(call.func, "value", None), *call.args))
+    return {name for node in (*stored, *receivers) if node and (name := _dotted(node))}
+
+
+def _whole_references(nodes: Sequence[ast.AST]) -> set[str]:
+    """``a.b.c`` without ``a.b`` and ``a``; but a method may read all of its object."""
+    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    receivers = (
+        node.func.value for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+    )
+    return references([*(node for node in nodes if id(node) not in inner), *receivers])

@@ -1,0 +1,75 @@
+"""What the rules for one Python file share."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from forkq.merge import hazards
+from forkq.merge.expressions import Clash
+from forkq.merge.locator import Locator
+from forkq.merge.outline import Item, Source, Splice, reindent
+from forkq.merge.release import Release
+
+
+class Plan:
+    """The splices so far, the rules that gave them, and the doubts about the operation at hand."""
+
+    def __init__(self, base: Source, mine: Source, theirs: Source | None, release: Release) -> None:
+        self.base, self.mine, self.theirs = base, mine, theirs
+        self.locator = Locator(base, theirs, release)
+        self.rules: list[str] = []
+        self.splices: list[Splice] = []
+        self.doubts: list[str] = []
+        self.patch_words = set(re.findall(r"\w+", mine.text)) - set(re.findall(r"\w+", base.text))
+
+    def rule(self, name: str) -> None:
+        self.rules.append(name)
+
+    def target(self, item: Item) -> Item:
+        found = self.locator.find(item)
+        if found is None and (found := self.locator.guess(item)):
+            self.doubts.append("the statement seems to have moved to another function")
+        if found is None:
+            raise Clash("upstream removed or rewrote the code that the patch changes")
+        self.note_move(item, found)
+        return found
+
+    def note_move(self, item: Item, found: Item) -> None:
+        if found.source is not self.theirs:
+            self.rule("moved to another file")
+        elif item.parent and self.locator.find(item.parent) is not found.parent:
+            self.rule("re-indented or moved")
+
+    def vet(self, used: set[str], old: Item, new: Item) -> None:
+        self.doubts += hazards.stale_references(used, old.scope, new.scope, self.patch_words)
+
+    def between(self, block: Item, start: int, end: int) -> tuple[Item, list[Item], int] | None:
+        """Upstream's block, what it has where *block* has statements ``start:end``, and the index after that."""
+        neighbours = [block.statements[i] if 0 <= i < len(block.statements) else None for i in (start - 1, end)]
+        above, below = (self.locator.find(item) if item else None for item in neighbours)
+        holders = {
+            found and found.parent if item else self.locator.find(block)
+            for item, found in zip(neighbours, (above, below), strict=True)
+        }
+        if len(holders) != 1 or not (holder := holders.pop()):
+            return None
+        first = holder.statements.index(above) + 1 if above else 0
+        last = holder.statements.index(below) if below else len(holder.statements)
+        return (holder, holder.statements[first:last], last) if first <= last else None
+
+
+def text_of(items: Iterable[Item], indent: str, splices: Sequence[Splice] = ()) -> str:
+    pieces: list[str] = []
+    for item in items:
+        start, end = item.source.offsets[item.start], item.source.offsets[item.end]
+        if inside := [splice for splice in splices if start <= splice.start < end]:
+            text = item.source.spliced(inside, start, end) or ""
+            if indent != item.indent and re.search(r"'''|\"\"\"", text):
+                raise Clash("both sides re-indented code that holds a long string")
+            pieces += (reindent(line, item.indent, indent) for line in text.splitlines(keepends=True))
+        else:
+            pieces.append(item.text(indent, gap=True))
+    return "".join(pieces)
+
+
+def same_code(a: Sequence[Item], b: Sequence[Item]) -> bool:
+    return len(a) == len(b) and all(x.means(y) for x, y in zip(a, b, strict=True))

@@ -1,0 +1,86 @@
+"""The new release as a place to look things up: where a file or a definition of the old one went."""
+
+import re
+from collections import Counter
+from functools import cached_property
+
+from forkq.diff import similarity
+from forkq.merge.outline import Source
+from forkq.text import encode
+from forkq.tree import File, Tree
+
+_RENAMED = 0.5  # git's threshold
+_PROBES = 16
+
+
+class Release:
+    """*old* is upstream before. *tree* is upstream after, with the patches carried so far; it changes as they are."""
+
+    def __init__(self, old: Tree, tree: Tree) -> None:
+        self.old, self.tree = old, tree
+        self._renames: dict[str, str] = {}
+        self._sources: dict[str, Source | None] = {}
+
+    def source(self, path: str) -> Source | None:
+        file = self.tree.get(path)
+        known = self._sources.get(path)
+        if not known or known.file is not file:
+            self._sources[path] = Source.read(path, file) if file else None
+        return self._sources[path]
+
+    @cached_property
+    def _new_paths(self) -> list[str]:
+        return [path for path in self.tree if path not in self.old]
+
+    def renamed(self, path: str, file: File) -> str | None:
+        """The new file that is the old *path*, whose content was *file*."""
+        if self._renames.get(path) not in self.tree:
+            name, suffix = path.rpartition("/")[2], path.rpartition(".")[2]
+            alike = [other for other in self._new_paths if other.endswith(suffix) and other in self.tree]
+            named = [
+                other
+                for other in alike
+                if other.endswith(f"/{name}") or other.startswith(path.removesuffix(".py") + "/")
+            ]
+            if not (
+                found := self._most_similar(file, named) or self._most_similar(file, self._sharing_lines(file, alike))
+            ):
+                return None
+            self._renames[path] = found
+        return self._renames[path]
+
+    def _most_similar(self, file: File, paths: list[str]) -> str | None:
+        scores = sorted(((similarity(file, self.tree[path]), path) for path in paths), reverse=True)
+        tied = len(scores) > 1 and scores[0][0] == scores[1][0]
+        return scores[0][1] if scores and scores[0][0] >= _RENAMED and not tied else None
+
+    def _sharing_lines(self, file: File, paths: list[str]) -> list[str]:
+        lines = [encode(line) for line in file.lines if len(line.strip()) > 30] or [encode(line) for line in file.lines]
+        probes = lines[:: max(len(lines) // _PROBES, 1)]
+        sized = (path for path in paths if len(file.data) / 2 <= len(self.tree[path].data) <= 2 * len(file.data))
+        votes = Counter({path: sum(probe in self.tree[path].data for probe in probes) for path in sized})
+        return [path for path, count in votes.most_common(5) if count]
+
+    @cached_property
+    def _definitions(self) -> dict[bytes, list[str]]:
+        """Name to the files that define it. It takes half a second, so it waits until code has moved."""
+        index: dict[bytes, list[str]] = {}
+        pattern = re.compile(rb"\n(?: *(?:async def|def|class) (\w+)|(\w+)(?::[^=\n]+)? = )")
+        for path in self.tree:
+            if path.endswith(".py"):
+                for name in {
+                    function or variable for function, variable in pattern.findall(b"\n" + self.tree[path].data)
+                }:
+                    index.setdefault(name, []).append(path)
+        return index
+
+    def newly_defining(self, name: str, besides: str) -> list[str]:
+        """The files that define *name* in this release and did not in the old one."""
+        pattern = re.compile(rb"\n(?: *(?:async def|def|class) %s\b|%s(?::[^=\n]+)? = )" % (encode(name), encode(name)))
+        paths = (path for path in self._definitions.get(encode(name), ()) if path != besides and path in self.tree)
+        return [path for path in paths if path not in self.old or not pattern.search(b"\n" + self.old[path].data)]
+
+    def newly_holding(self, text: bytes) -> list[str]:
+        """The Python files that have *text* in this release and did not in the old one."""
+        paths = (path for path in self.tree if path.endswith(".py") and text in self.tree[path].data)
+        return [path for path in paths if path not in self.old or text not in self.old[path].data]

@@ -1,0 +1,1 @@
+"""``forkq refresh``: carrying a series to another release, and renumbering one in place."""

@@ -1,0 +1,184 @@
+"""A refresh from start to end. Each command runs it again from the start, with what a person has decided."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from forkq.apply import Stack, Step
+from forkq.checkout import Checkout
+from forkq.errors import ForkqError
+from forkq.fetch import open_upstream
+from forkq.manifest import sha256
+from forkq.patch import edits_between
+from forkq.pin import Pin, SeriesName, pin_from
+from forkq.pinning import Origin, make_pin, pin_files, release_name
+from forkq.queue import Queue, Series, Writes
+from forkq.refresh import memory, stops
+from forkq.refresh.carry import CarriedPatch, Carrier
+from forkq.refresh.state import State, pack, unpack
+from forkq.text import encode
+from forkq.tree import Changes, Overlay, Tree
+
+
+@dataclass
+class Report:
+    source: SeriesName
+    target: SeriesName
+    patches: list[CarriedPatch] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    stopped_at: str | None = None
+    checkout: Path | None = None
+    written: bool = False
+
+    @property
+    def needs_a_person(self) -> bool:
+        return any(patch.status in ("conflict", "broken") for patch in self.patches)
+
+
+def start(
+    series: Series,
+    version: str,
+    *,
+    wheels: Sequence[str] = (),
+    rev: str | None = None,
+    only: Sequence[str] = (),
+    dry_run: bool = False,
+) -> Report:
+    queue = series.queue
+    if not dry_run and State.path(queue).exists():
+        raise ForkqError("a refresh is in progress", "Finish it with `forkq refresh --continue`, --skip or --abort.")
+    name = release_name(series.name.upstream, version.removeprefix(f"{series.name.upstream}/"))
+    if name == series.name:
+        if version.strip().lower().endswith("latest"):
+            return Report(name, name, notes=[f"{name} is the latest release: nothing to carry."])
+        raise ForkqError(f"{name} exists already: it is the series itself", f"`forkq refresh {name}` renumbers it.")
+    names = [_listed_name(series, text) for text in only]
+    target = queue.lookup(name)
+    if target.exists and target.listing.names and not (only or dry_run):
+        hint = f"Carry single patches into it with --patch NAME, or remove series/{name} and diffs/{name}."
+        raise ForkqError(f"{name} exists already", hint)
+    pin = target.pin if target.exists and not wheels and not rev else _new_pin(series, name, wheels, rev)
+    if target.exists and {a.sha256 for a in pin.artifacts} - {a.sha256 for a in target.pin.artifacts} and not dry_run:
+        raise ForkqError(f"{name} exists already, with another pin", f"Change that with `forkq pin {name} --replace`.")
+    if not dry_run:
+        stops.discard(queue)
+    return _run(queue, State(str(series.name), str(name), pin.as_dict(), names), dry_run=dry_run)
+
+
+def resume(queue: Queue, *, skip: bool = False, accept: bool = False) -> Report:
+    state = State.load(queue)
+    files: Writes = {}
+    if (stop := state.stop) and skip:
+        state.skipped.append(stop.patch)
+    elif stop and Checkout.exists(stops.folder_of(queue)):
+        before, after = stops.read(queue, stop, open_upstream(_pin_of(state), queue.root), accept=accept)
+        state.resolved[stop.digest] = (pack(before), pack(after))
+        files = memory.remember(queue, stop, Overlay(_tree(before), unpack(stop.shown)), after)
+    state.stop = None
+    queue.commit(files | state.writes(queue))
+    return _run(queue, state)
+
+
+def abort(queue: Queue) -> None:
+    """Forget the refresh and its checkout. Resolutions that `--continue` took stay remembered."""
+    if not State.path(queue).exists():
+        State.load(queue)
+    stops.discard(queue)
+    queue.commit({State.path(queue): None})
+
+
+def _listed_name(series: Series, text: str) -> str:
+    for name in (text, f"{text}.patch", Path(text).name):
+        if name in series.listing.names:
+            return name
+    raise ForkqError(f"{series.name} has no patch {text}", f"`forkq list {series.name}` shows its patches.")
+
+
+def _new_pin(series: Series, name: SeriesName, wheels: Sequence[str], rev: str | None) -> Pin:
+    """Release *name*, from the kind of source that *series* has."""
+    old, root = series.pin, series.queue.root
+    origin = Origin(tuple(wheels), sdist=old.source == "sdist" and not wheels)
+    if old.source == "git" and not wheels:
+        place = old.artifacts[0]
+        origin = Origin(git=place.url or str(root / (place.path or "")), rev=rev or f"v{name.version}")
+    elif rev:
+        raise ForkqError(f"--rev needs a git pin, and {series.name} has none", "Leave it out.")
+    prefix = old.source_prefix if old.source == "wheel" or wheels else None
+    return replace(make_pin(name, origin, root, old.package, prefix), overrides=old.overrides)
+
+
+def _pin_of(state: State) -> Pin:
+    return pin_from(state.pin, SeriesName.parse(state.target), "the refresh in progress")
+
+
+def _tree(files: Changes) -> Tree:
+    return {path: file for path, file in files.items() if file}
+
+
+def _digest(step: Step) -> str:
+    return sha256(encode(step.name + step.patch.text))
+
+
+def _run(queue: Queue, state: State, *, dry_run: bool = False) -> Report:
+    source, pin = queue.series(state.source), _pin_of(state)
+    target = queue.lookup(pin.name)
+    old = source.applied()
+    steps = {step.name: step for step in old.steps if step.name in state.only or not state.only}
+    stacks = [old]
+    if target.exists and target.listing.names and state.only:
+        stacks.append(target.applied())
+        steps = {step.name: step for step in stacks[1].steps} | steps
+    elif target.exists and target.listing.names and not dry_run:
+        raise ForkqError(f"{pin.name} was created while this refresh waited", "Run `forkq refresh --abort`.")
+    upstream = open_upstream(pin, queue.root)
+    carrier = Carrier(stacks, Stack(upstream), queue.kernels())
+    report = Report(source.name, pin.name, notes=[f"{name}: skipped" for name in state.skipped])
+    for step in (step for step in steps.values() if step.name not in state.skipped):
+        patch = _merged(queue, state, carrier, step)
+        if patch.conflicts and not dry_run:
+            carrier.patches.append(patch)
+            break
+        carrier.push(patch)
+    else:
+        carrier.new.require(str(pin.name))
+        carrier.judge()
+    report.patches = [p for p in carrier.patches if p.name in state.only or not state.only or p.status != "clean"]
+    if dry_run:
+        return report
+    if report.needs_a_person:
+        return _stop(queue, state, carrier, report)
+    stops.discard(queue)
+    texts = {patch.name: patch.text for patch in carrier.patches if patch.text}
+    files = target.writes(list(texts), texts, like=None if len(stacks) > 1 else source)
+    if not target.exists:
+        files |= pin_files(target, pin)
+        report.notes += [f"The pin keeps the overrides of {', '.join(pin.overrides)}: check them."] * bool(
+            pin.overrides
+        )
+    queue.commit(files | {State.path(queue): None})
+    return replace(report, written=True)
+
+
+def _merged(queue: Queue, state: State, carrier: Carrier, step: Step) -> CarriedPatch:
+    if resolved := state.resolved.get(_digest(step)):
+        patch = carrier.merge(step, edits_between(_tree(unpack(resolved[0])), unpack(resolved[1])))
+        patch.files = [
+            file if file.status == "conflict" else replace(file, status="resolved", rules=["by hand"])
+            for file in patch.files
+        ]
+    else:
+        patch = carrier.merge(step)
+    memory.reuse(queue, patch, carrier.new.tree)
+    return patch
+
+
+def _stop(queue: Queue, state: State, carrier: Carrier, report: Report) -> Report:
+    index, patch = next((i, p) for i, p in enumerate(carrier.patches) if p.status in ("conflict", "broken"))
+    stack = Stack(carrier.new.upstream)
+    for earlier in carrier.patches[:index]:
+        if earlier.text:
+            stack.push_text(earlier.name, earlier.text)
+    queue.commit(state.writes(queue))
+    state.stop = stops.show(queue, stack, patch, _digest(patch.step))
+    queue.commit(state.writes(queue))
+    return replace(report, stopped_at=patch.name, checkout=stops.folder_of(queue))

@@ -1,0 +1,108 @@
+"""The git checkout in which a person finishes a patch that conflicts or is broken."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from forkq import checkout as checkouts
+from forkq.apply import Stack
+from forkq.checkout import Checkout
+from forkq.errors import ForkqError
+from forkq.merge.lines import has_markers, merge_lines
+from forkq.queue import Queue
+from forkq.refresh.carry import CarriedPatch
+from forkq.refresh.memory import conflict_key
+from forkq.refresh.state import Stop, pack, unpack
+from forkq.transaction import STAGED
+from forkq.tree import Changes, File, read_file
+from forkq.upstream import Upstream
+
+
+def folder_of(queue: Queue) -> Path:
+    return queue.root / "checkouts/refresh"
+
+
+def discard(queue: Queue) -> None:
+    """Remove the checkout. It is renamed first, so that a kill never leaves half of one."""
+    folder = folder_of(queue)
+    doomed = folder.with_name(f".{folder.name}{STAGED}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if Checkout.exists(folder):
+        folder.replace(doomed)
+        shutil.rmtree(doomed)
+
+
+def show(queue: Queue, stack: Stack, patch: CarriedPatch, digest: str) -> Stop:
+    """Check out *stack*, with *patch* uncommitted on top and its conflicts marked as git marks them."""
+    folder = folder_of(queue)
+    if not Checkout.exists(folder):
+        checkouts.create(folder, stack.upstream, queue.root / "kernels")
+    conflicts = [carried for carried in patch.conflicts if carried.merge]
+    shown = patch.changes | {carried.path: carried.marked for carried in conflicts}
+    with Checkout.open(folder) as checkout:
+        leftovers = dict.fromkeys(_new_files(checkout, stack.upstream))
+        checkout.move(stack, "", {path: stack.tree.get(path) for path in leftovers} | shown)
+        checkout.git.stage(list(shown))
+        checkout.git.mark_unmerged({c.path: (c.edit.before, c.theirs, c.edit.after) for c in conflicts})
+    keys = {carried.path: conflict_key(carried) for carried in conflicts}
+    proposals = {carried.path: pack(carried.proposal) for carried in conflicts if carried.proposal}
+    return Stop(patch.name, digest, checkout.state.head, pack(shown), keys, proposals)
+
+
+def _new_files(checkout: Checkout, upstream: Upstream) -> list[str]:
+    """Untracked files that a wheel could ship. A person's notes beside the package are not part of a patch."""
+    return [path for path in checkout.untracked() if not upstream.obstacle(path, new=True)]
+
+
+def read(queue: Queue, stop: Stop, upstream: Upstream, *, accept: bool) -> tuple[Changes, Changes]:
+    """The files that differ from the stop's commit, as they are there and as the person left them."""
+    folder = folder_of(queue)
+    with Checkout.open(folder) as checkout:
+        paths = sorted({*checkout.git.modified(stop.commit), *_new_files(checkout, upstream), *stop.shown})
+        proposed = [path for changes in stop.proposals.values() for path in changes] if accept else []
+        before = checkout.git.files(stop.commit, [*paths, *proposed])
+    after: Changes = {path: read_file(folder / path) if (folder / path).is_file() else None for path in before}
+    if accept:
+        _accept(stop, before, after)
+    after |= {path: None for path in stop.keys if (file := after[path]) and not file.data.strip()}
+    _require_resolved(
+        folder,
+        stop,
+        (
+            p
+            for p, file in after.items()
+            if file and has_markers(file.lines) and not has_markers((before[p] or File(b"")).lines)
+        ),
+    )
+    return before, after
+
+
+def _accept(stop: Stop, before: Changes, after: Changes) -> None:
+    """Take the proposal for each file that is still as it was shown."""
+    shown = unpack(stop.shown)
+    for conflicted, proposal in stop.proposals.items():
+        if after[conflicted] != shown[conflicted]:
+            continue
+        for path, proposed in unpack(proposal).items():
+            start, now = shown.get(path, before[path]), after[path]
+            if now == start or not (proposed and start and now):
+                after[path] = proposed and File(proposed.data, (now or proposed).mode)
+            elif (merge := merge_lines(start.lines, proposed.lines, now.lines)).conflicts:
+                raise ForkqError(
+                    f"the proposal for {conflicted} clashes with your edits of {path}", "Resolve it by hand."
+                )
+            else:
+                after[path] = File.of(merge.lines(), now.mode)
+
+
+def _require_resolved(folder: Path, stop: Stop, marked: Iterable[str]) -> None:
+    if paths := list(marked):
+        accept = " --accept takes the proposals." if stop.proposals.keys() & set(paths) else ""
+        raise Unresolved(
+            f"{stop.patch} still has conflict markers in {', '.join(paths)}",
+            f"Resolve them in {folder}, and run `forkq refresh --continue`.{accept}",
+        )
+
+
+class Unresolved(ForkqError):
+    status = 3

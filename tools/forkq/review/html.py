@@ -1,0 +1,113 @@
+"""A review as one page that needs nothing else: no script, and nothing to load."""
+
+from collections.abc import Iterator
+from html import escape
+from importlib.resources import files
+from itertools import groupby, zip_longest
+
+from pygments.lexer import Lexer
+from pygments.lexers import get_lexer_for_filename
+from pygments.token import Token
+from pygments.util import ClassNotFound
+
+from forkq.patch import Hunk
+from forkq.review.model import Excerpt, PatchReview, Review
+
+_CLASSES = {
+    Token.Comment: "c",
+    Token.Keyword: "k",
+    Token.Operator.Word: "k",
+    Token.String: "s",
+    Token.Number: "n",
+    Token.Name.Function: "f",
+    Token.Name.Class: "f",
+    Token.Name.Decorator: "f",
+    Token.Generic.Inserted: "s",
+    Token.Generic.Deleted: "k",
+}
+Cell = tuple[str, str, str]  # class, line number, markup
+
+
+def as_html(review: Review) -> str:
+    return "\n".join(_page(review))
+
+
+def _page(review: Review) -> Iterator[str]:
+    yield '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+    yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    yield """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+    style = files("forkq.review").joinpath("page.css").read_text()
+    yield f"<title>{escape(review.title)}</title><style>\n{style}</style>"
+    yield f"</head><body><h1>{escape(review.title)}</h1>"
+    yield from (f"<p>{escape(note)}</p>" for note in review.notes)
+    columns = ("Patch", "Purpose", "Size", "Status")[: 4 if review.against else 3]
+    yield f'<table class="list"><tr>{"".join(f"<th>{column}</th>" for column in columns)}</tr>'
+    anchors = {patch.name: f"patch-{number}" for number, patch in enumerate(review.detailed)}
+    for patch in review.patches:
+        name = (
+            f'<a href="#{anchors[patch.name]}">{escape(patch.name)}</a>'
+            if patch.name in anchors
+            else escape(patch.name)
+        )
+        status = f"<td>{patch.verdict}</td>" if review.against else ""
+        yield f'<tr><td>{name}</td><td>{escape(patch.summary)}</td><td class="size">{patch.size}</td>{status}</tr>'
+    yield "</table>"
+    for patch in review.detailed:
+        yield from _section(patch, anchors[patch.name])
+    yield "</body></html>"
+
+
+def _section(patch: PatchReview, anchor: str) -> Iterator[str]:
+    yield f'<h2 id="{anchor}">{escape(patch.name)} <small>{patch.verdict}</small></h2>'
+    description = patch.description if patch.status in (None, "added") else ""
+    yield from (f'<p class="prose">{escape(text)}</p>' for text in (patch.summary, description, *patch.notes) if text)
+    yield '<table class="list"><tr><th>File</th><th>Change</th><th>Functions</th></tr>'
+    for file in patch.files:
+        size = f"{file.change}, +{file.added} -{file.removed}"
+        functions = escape(", ".join(file.functions))
+        yield f'<tr><td>{escape(file.path)}</td><td class="size">{size}</td><td>{functions}</td></tr>'
+    yield "</table>"
+    for excerpt in patch.excerpts:
+        yield f'<details open class="{excerpt.kind}"><summary>{escape(excerpt.title)}</summary><table class="diff">'
+        yield '<colgroup><col class="number"><col><col class="number"><col></colgroup>'
+        lexer = _lexer(excerpt)
+        for hunk in excerpt.hunks:
+            yield f'<tr><td colspan="4" class="hunk">{escape(hunk.section) or "⋯"}</td></tr>'
+            for row in _rows(hunk, lexer, numbered=excerpt.kind == "patch"):
+                cells = (
+                    f'<td class="number">{number}</td><td class="{kind}">{markup}</td>' for kind, number, markup in row
+                )
+                yield f"<tr>{''.join(cells)}</tr>"
+        yield "</table></details>"
+
+
+def _lexer(excerpt: Excerpt) -> Lexer:
+    try:
+        return get_lexer_for_filename("changes.diff" if excerpt.kind == "interdiff" else excerpt.path)
+    except ClassNotFound:
+        return get_lexer_for_filename("plain.txt")
+
+
+def _highlighted(lines: list[str], lexer: Lexer) -> list[str]:
+    result = [""]
+    for _, token, text in lexer.get_tokens_unprocessed("".join(line.rstrip("\r\n") + "\n" for line in lines)):
+        style = next((name for kind, name in _CLASSES.items() if token[: len(kind)] == kind), None)
+        pieces = [f'<span class="{style}">{escape(p)}</span>' if style and p else escape(p) for p in text.split("\n")]
+        result[-1:] = [result[-1] + pieces[0], *pieces[1:]]
+    return result
+
+
+def _rows(hunk: Hunk, lexer: Lexer, *, numbered: bool) -> Iterator[tuple[Cell, Cell]]:
+    """Old and new side by side, each removed line beside the one that takes its place."""
+    old = enumerate(_highlighted(hunk.old, lexer), hunk.old_index + 1)
+    new = enumerate(_highlighted(hunk.new, lexer), hunk.new_index + 1)
+
+    def cell(kind: str, side: Iterator[tuple[int, str]]) -> Cell:
+        number, markup = next(side)
+        return kind, str(number) if numbered else "", markup
+
+    for same, group in groupby((line[0] for line in hunk.lines), key=lambda sign: sign == " "):
+        signs = list(group)
+        left = [cell("same" if same else "removed", old) for sign in signs if sign != "+"]
+        right = [cell("same" if same else "added", new) for sign in signs if sign != "-"]
+        yield from zip_longest(left, right, fillvalue=("none", "", ""))

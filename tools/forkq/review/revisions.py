@@ -1,0 +1,33 @@
+"""A series as it was at a git revision of the queue."""
+
+import tempfile
+from pathlib import Path
+
+from forkq.apply import Stack, apply_patches
+from forkq.errors import ForkqError
+from forkq.fetch import open_upstream
+from forkq.git import Repository
+from forkq.queue import Queue, Series
+from forkq.tree import LINK, File, is_inside, write_file
+
+
+def series_at(series: Series, revision: str) -> tuple[Stack | None, dict[str, File]]:
+    """The series and the kernels at *revision*. A series that is newer is compared with its upstream's newest then."""
+    git = Repository(series.queue.root)
+    if not (commit := git.resolve(revision)):
+        raise ForkqError(
+            f"{revision!r} is neither a series nor a git revision of {series.queue.root}",
+            "`forkq list` shows the series, and `git log` the revisions.",
+        )
+    upstream = series.folder.parent.name
+    files = git.files(commit, [f"series/{upstream}", f"diffs/{upstream}", "kernels"])
+    with tempfile.TemporaryDirectory(prefix="forkq-") as scratch:
+        for path, file in files.items():
+            if file and file.mode != LINK and is_inside(path):
+                write_file(Path(scratch, path), file)
+        queue = Queue(Path(scratch).resolve())
+        found = next((s for s in (queue.lookup(series.name), *queue.newest_series()) if s.exists), None)
+        if found is None:
+            return None, queue.kernels()
+        stack = apply_patches(open_upstream(found.pin, series.queue.root), found.patches(), relocate=True)
+        return stack.require(f"{found.name} at {revision}"), queue.kernels()
