@@ -85,7 +85,8 @@ def replace(plan: Plan, old: list[Item], new: list[Item]) -> None:
             ]
             if len(kept) != 1 or before.is_clause:
                 raise Clash("upstream changed the code that the patch replaces")
-            plan.rule("re-indented by the patch")
+            plan.rule("re-indented")
+            plan.doubts += hazards.copied_stale(new, before, target)
             splices.append(plan.mine.replace_lines(kept[0].first, kept[0].end, target.text(kept[0].indent)))
     plan.rule("unchanged but for layout or neighbours")
     plan.vet(hazards.used_by(new), old[0], targets[0])

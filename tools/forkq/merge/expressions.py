@@ -3,7 +3,7 @@
 import ast
 import copy
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from forkq.merge.outline import BLOCK_FIELDS, Source, Splice, is_gap, reindent, shape
@@ -119,6 +119,7 @@ class ExpressionMerge:
         added = [key for key in my if key not in old and key not in their]
         if added and any(key not in my and key not in their for key in old):
             raise Clash("both sides replaced the same entry")
+        self.doubts += _doubts_about(added, old, my, their)
         result: dict[Hashable, tuple[ast.AST, ...]] = {}
         for key, entry in their.items():
             if key in old and key not in my:
@@ -199,6 +200,27 @@ class ExpressionMerge:
 
 # Statements and expressions whose parts can change without regard to each other.
 _INDEPENDENT_PARTS = (ast.Call, ast.keyword, ast.Assert, ast.AnnAssign)
+
+
+def is_variant(mine: object, theirs: object) -> bool:
+    """Whether two new names are probably one thing, which upstream took under a shorter or longer name."""
+    if not isinstance(mine, str) or not isinstance(theirs, str) or min(len(mine), len(theirs)) < 12:
+        return False
+    return mine.endswith(f"_{theirs}") or theirs.endswith(f"_{mine}")
+
+
+def _doubts_about(added: list[Hashable], *sides: dict[Hashable, Entry]) -> Iterator[str]:
+    old, mine, theirs = sides
+    keys = list(mine)
+    for key in added:
+        yield from (
+            f"upstream added `{other}`, which looks like `{key}`"
+            for other in theirs.keys() - old
+            if is_variant(key, other)
+        )
+        neighbours = (other for other in keys[max(keys.index(key) - 1, 0) : keys.index(key) + 2] if other in old)
+        if any(other not in theirs and isinstance(old[other].nodes[0], ast.Tuple | ast.Call) for other in neighbours):
+            yield "upstream rewrote the entries that the patch's is modelled on"
 
 
 def _shapes(entry: Entry) -> Hashable:

@@ -1,13 +1,12 @@
 """Carrying one file's edit to the new release."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from forkq import placement
 from forkq.merge import text
 from forkq.merge.lines import Conflict, Merge, merge_lines
-from forkq.merge.outline import Source
+from forkq.merge.outline import Source, skeleton
 from forkq.merge.python import Resolution, resolve
 from forkq.merge.release import Release
 from forkq.patch import make_hunks
@@ -98,14 +97,11 @@ def _merge(carried: Carried, before: File, after: File, theirs: File, release: R
     path = carried.path
     merge = merge_lines(before.lines, after.lines, theirs.lines)
     merged = File.of(merge.lines())
+    if _may_be_absorbed(before, after, theirs):
+        whole = _resolve(path, before.lines, after, theirs, release)
+        if whole.certain and "already upstream" in whole.rules:
+            return replace(carried, status="resolved", changes={**(whole.files or {})}, rules=whole.rules)
     if not merge.conflicts:
-        twice = (
-            _resolve(path, before.lines, after, theirs, release)
-            if _both_define(before, after, theirs)
-            else Resolution()
-        )
-        if twice.files is not None and not twice.trouble and "already upstream" in twice.rules:
-            return replace(carried, status="resolved", changes={**twice.files}, rules=twice.rules)
         untouched = all(placement.occurrences(theirs.lines, hunk) for hunk in make_hunks(before.lines, after.lines))
         rules = ["already upstream"] * bool(merge.absorbed)
         return replace(
@@ -114,11 +110,15 @@ def _merge(carried: Carried, before: File, after: File, theirs: File, release: R
     if not path.endswith((".py", ".pyi")):
         return _merge_text(carried, merge)
     resolution = _resolve(path, _reverted(after, merge.conflicts), after, merged, release)
-    if resolution.files is None and not resolution.trouble:  # half of the patch alone is not valid Python
-        resolution = _resolve(path, before.lines, after, theirs, release)
-    if resolution.files is not None and not resolution.trouble:
-        return replace(carried, status="resolved", changes={path: merged, **resolution.files}, rules=resolution.rules)
+    unparsed = resolution.files is None and not resolution.trouble  # part of the patch alone is not valid Python
+    if unparsed or (resolution.files or {}).keys() - {path}:  # or code moved, and its imports and helpers should follow
+        whole = _resolve(path, before.lines, after, theirs, release)
+        if whole.certain:
+            return replace(carried, status="resolved", changes={**(whole.files or {})}, rules=whole.rules)
+        resolution = whole if unparsed else resolution
     proposal: Changes | None = None if resolution.files is None else {path: merged, **resolution.files}
+    if proposal and resolution.certain:
+        return replace(carried, status="resolved", changes=proposal, rules=resolution.rules)
     carried = replace(carried, changes={path: merged}, merge=merge, reasons=resolution.trouble, proposal=proposal)
     return _settle_the_rest(carried, merge, after, release) if resolution.trouble else carried
 
@@ -172,14 +172,11 @@ def _reverted(mine: File, conflicts: Collection[Conflict]) -> list[str]:
     return lines
 
 
-def _both_define(before: File, after: File, theirs: File) -> bool:
-    """Whether upstream may have taken a definition of the patch, and put it in another place."""
-    heads = [
-        line
-        for line in set(after.lines) - set(before.lines)
-        if re.match(r"\s*(async def|def|class) |(from|import) |\w+ = ", line)
-    ]
-    return any(head in theirs.lines for head in heads)
+def _may_be_absorbed(before: File, after: File, theirs: File) -> bool:
+    """Whether upstream has newly what the patch adds, in a place or a layout that the line merge does not see."""
+    old, new = (skeleton("".join(file.lines)) for file in (before, theirs))
+    hunks = make_hunks(before.lines, after.lines, context=0)
+    return any(len(added := skeleton("".join(hunk.new))) > 8 and new.count(added) > old.count(added) for hunk in hunks)
 
 
 def touches(a: range, b: range) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from forkq import syntax
@@ -51,40 +52,59 @@ def used_by(items: Iterable[Item]) -> set[str]:
     return references(nodes) - {name for name in own if sum(node.id == name for node in names) > 1}
 
 
-def stale_references(used: set[str], old_scope: Item, new_scope: Item, patch_words: set[str]) -> Iterator[str]:
+def stale_references(used: set[str], old_scope: Item, new_scope: Item) -> Iterator[str]:
     """Names that the patch's code uses as upstream's function did, and that the function no longer uses so."""
     if not isinstance(old_scope.node, syntax.Function) or old_scope.code == new_scope.code:
         return
+    old, new = old_scope.bare, new_scope.bare
     for name in sorted(used):
-        word = rf"(?<![\w.]){re.escape(name)}\b"
-        if name not in old_scope.bare or not re.search(word, old_scope.bare):
-            continue
+        word = re.compile(rf"(?<![\w.]){re.escape(name)}\b")
         owner, _, attribute = name.rpartition(".")
-        if re.search(word, new_scope.bare):
-            if f"await {name}(" in new_scope.bare and f"await {name}(" not in old_scope.bare:
-                yield f"upstream now awaits `{name}`"
-        elif heirs := [
-            heir
-            for heir in re.findall(rf"[\w.]+\.{attribute}\b", new_scope.bare)
-            if owner and heir not in old_scope.bare
-        ]:
+        if f"await {name}(" in new and f"await {name}(" not in old and word.search(old):
+            yield f"upstream now awaits `{name}`"
+        elif name not in old or word.search(new) or not word.search(old):
+            continue
+        elif not owner:
+            yield from [f"upstream no longer has `{name}` there"] * (name in syntax.bindings(old_scope.node))
+        elif heirs := [heir for heir in re.findall(rf"[\w.]+\.{attribute}\b", new) if heir not in old]:
             yield f"upstream's `{name}` became `{heirs[0]}`"
-        elif (
-            not re.search(rf"\b{attribute}\b", new_scope.source.text)
-            if owner
-            else name in syntax.bindings(old_scope.node)
-        ):
-            yield f"upstream no longer has `{name}` there"
-    old_class, new_class = (
-        next((a for a in scope.ancestors() if isinstance(a.node, ast.ClassDef)), None)
-        for scope in (old_scope, new_scope)
-    )
-    if old_class and getattr(old_class.node, "name", "") != getattr(new_class and new_class.node, "name", None):
-        for name in sorted(name for name in used if re.fullmatch(r"self\.\w+", name)):
-            if name[5:] not in patch_words and not (
-                new_class and re.search(rf"\bself\.{name[5:]}\b|def {name[5:]}\b", new_class.code)
-            ):
+
+
+def lost_attributes(used: set[str], old_scope: Item, new_scope: Item, patch_words: set[str]) -> Iterator[str]:
+    """Attributes that the old file knew and the new one does not; or of ``self``, in another class that lacks them."""
+    old_class, new_class = (_class_around(scope) for scope in (old_scope, new_scope))
+    other_class = old_class and (not new_class or old_class.name != new_class.name)
+    for name in sorted(name for name in used if "." in name):
+        owner, _, attribute = name.rpartition(".")
+        word = re.compile(rf"(\.|def |^ +){attribute}\b", re.MULTILINE)
+        if owner == "self" and other_class:
+            if attribute not in patch_words and not (new_class and word.search(new_class.bare)):
                 yield f"the function moved to a class that may lack `{name}`"
+        elif name in (old_scope.source.text if owner == "self" else old_scope.bare):
+            yield from [f"upstream no longer has `{name}`"] * (
+                f".{attribute}" not in new_scope.source.text and not word.search(new_scope.source.text)
+            )
+
+
+def _class_around(scope: Item) -> Item | None:
+    return next((item for item in scope.ancestors() if item.name and isinstance(item.node, ast.ClassDef)), None)
+
+
+def variant(mine: Sequence[Item], theirs: Sequence[Item], base_text: str) -> Iterator[str]:
+    """Both sides bring the same telling new name: upstream has probably taken the feature in its own way."""
+    words = (
+        {word for item in side for word in item.words if len(word) > 11 and "_" in word} for side in (mine, theirs)
+    )
+    for word in sorted(set.intersection(*words)):
+        if word not in base_text:
+            yield f"both sides added code about `{word}`"
+
+
+def copied_stale(new: Sequence[Item], before: Item, now: Item) -> Iterator[str]:
+    """The patch wraps *before* in code that shares a word with it, which upstream then took out of it."""
+    around = sum((item.words for item in new), Counter[str]()) - before.words
+    for word in sorted((before.words - now.words).keys() & around.keys()):
+        yield f"upstream changed `{word}` in the statement that the patch builds on"
 
 
 def restyled_neighbour(new: Sequence[Item], old_neighbour: Item, new_neighbour: Item) -> Iterator[str]:

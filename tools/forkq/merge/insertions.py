@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from forkq import syntax
 from forkq.merge import hazards
 from forkq.merge.align import identity
-from forkq.merge.expressions import Clash
+from forkq.merge.expressions import Clash, is_variant
 from forkq.merge.outline import Item
 from forkq.merge.plan import Plan, same_code, text_of
 
@@ -39,6 +39,7 @@ def _insert_in_order(plan: Plan, block: Item, index: int, new: list[Item]) -> No
     if between and theirs:
         plan.rule("independent statements")
         plan.doubts += ["both sides added a branch"] if new[0].is_clause else hazards.interference(new, theirs)
+        plan.doubts += hazards.variant(new, theirs, plan.base.text)
     if (
         position
         and isinstance(holder.statements[position - 1].node, ast.Return | ast.Raise | ast.Continue | ast.Break)
@@ -76,6 +77,11 @@ def _insert_by_name(plan: Plan, block: Item, index: int, new: list[Item]) -> Non
             raise Clash(f"upstream added its own {item.name}")
     if not wanted:
         return
+    old_names = {item.name for item in block.statements}
+    for name in (item.name for item in holder.statements if item.name and item.name not in old_names):
+        plan.doubts += (
+            f"upstream added {name}, which looks like {item.name}" for item in wanted if is_variant(item.name, name)
+        )
     placed = [(item, _counterpart_in(plan, holder, item)) for item in block.statements]
     above = next(((item, found) for item, found in reversed(placed[:index]) if found), None)
     below = next(((item, found) for item, found in placed[index:] if found), None)
@@ -120,13 +126,8 @@ def _home_of(plan: Plan, block: Item, index: int, new: list[Item]) -> Item:
 
 def _put(plan: Plan, holder: Item, position: int, new: Sequence[Item]) -> None:
     siblings = holder.statements
-    line = (
-        siblings[position].start
-        if position < len(siblings)
-        else holder.children[-1].end
-        if holder.children
-        else holder.end
-    )
+    last = holder.children[-1] if holder.children else holder
+    line = siblings[position].start if position < len(siblings) else last.end
     indent = holder.children[0].indent if holder.children else ""
     plan.splices.append(holder.source.replace_lines(line, line, text_of(new, indent)))
 

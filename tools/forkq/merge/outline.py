@@ -181,8 +181,7 @@ class Item:
 
     @cached_property
     def skeleton(self) -> str:
-        """What no formatter changes. Much quicker to get than the shape."""
-        return self.bare.replace('f"', "").replace("f'", "").translate(_LAYOUT)
+        return skeleton(self.code)
 
     def means(self, other: "Item") -> bool:
         """Whether the two differ at most in layout and comments."""
@@ -213,6 +212,11 @@ class Item:
         )
         long = (node for node in strings if _LONG_STRING.search(self.source.text, *self.source.span(node)))
         return {number for node in long for number in range(node.lineno, syntax.last_line(node))}
+
+
+def skeleton(code: str) -> str:
+    """What no formatter changes. It is much quicker to get than a shape."""
+    return re.sub(r"#.*", "", code).replace('f"', "").replace("f'", "").translate(_LAYOUT)
 
 
 def is_gap(line: str) -> bool:

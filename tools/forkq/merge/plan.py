@@ -1,7 +1,9 @@
 """What the rules for one Python file share."""
 
+import ast
 import re
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from forkq.merge import hazards
 from forkq.merge.expressions import Clash
@@ -34,13 +36,22 @@ class Plan:
         return found
 
     def note_move(self, item: Item, found: Item) -> None:
+        """*found* lies where *item* did, or under blocks that upstream put around it."""
+        known = {self.locator.find(outer) for outer in item.ancestors()}
+        around = takewhile(lambda outer: outer is not found.scope, found.ancestors())
+        new_blocks = [outer for outer in around if outer.is_clause and outer not in known]
         if found.source is not self.theirs:
             self.rule("moved to another file")
-        elif item.parent and self.locator.find(item.parent) is not found.parent:
-            self.rule("re-indented or moved")
+        elif new_blocks:
+            self.rule("re-indented")
+        if any(
+            block.parent and isinstance(block.parent.node, ast.If) and block.parent.children[1:] for block in new_blocks
+        ):
+            self.doubts.append("the code now lies in one of several new branches")
 
     def vet(self, used: set[str], old: Item, new: Item) -> None:
-        self.doubts += hazards.stale_references(used, old.scope, new.scope, self.patch_words)
+        self.doubts += hazards.stale_references(used, old.scope, new.scope)
+        self.doubts += hazards.lost_attributes(used, old.scope, new.scope, self.patch_words)
 
     def between(self, block: Item, start: int, end: int) -> tuple[Item, list[Item], int] | None:
         """Upstream's block, what it has where *block* has statements ``start:end``, and the index after that."""

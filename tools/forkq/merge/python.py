@@ -27,6 +27,10 @@ class Resolution:
     rules: list[str] = field(default_factory=list)
     trouble: list[tuple[range, str]] = field(default_factory=list)
 
+    @property
+    def certain(self) -> bool:
+        return self.files is not None and not self.trouble
+
 
 def resolve(base: Source, mine: Source, theirs: Source | None, release: Release) -> Resolution:
     plan = Plan(base, mine, theirs, release)

@@ -1,0 +1,247 @@
+"""What forkq merges beyond git, and what it must leave to a person."""
+
+import pytest
+
+from forkq.merge.files import carry_edit
+from forkq.merge.lines import merge_lines
+from forkq.merge.release import Release
+from forkq.tree import Edit, File
+from tests.tool.support import code
+
+PATH = "demo/core.py"
+
+
+def carry(base, mine, theirs, path=PATH):
+    """*theirs* is a text, or the whole new tree."""
+    before, after = File(base.encode()), File(mine.encode())
+    tree = {
+        name: File(text.encode()) for name, text in (theirs if isinstance(theirs, dict) else {path: theirs}).items()
+    }
+    return carry_edit(Edit(path, before, after, path), Release({path: before}, tree))
+
+
+def texts(changes):
+    return {path: file and file.data.decode() for path, file in changes.items()}
+
+
+def function(*lines, head="def f(self, x):"):
+    return "".join(f"{line}\n" for line in (head, *(f"    {line}" for line in lines)))
+
+
+# base, the patch's version, upstream's version, the right result
+CERTAIN = {
+    "imported names": (
+        "from a import b\n",
+        "from a import b, mine\n",
+        "from a import (\n    b,  # why\n    theirs,\n)\n",
+        "from a import (\n    b,  # why\n    theirs,\n    mine,\n)\n",
+    ),
+    "import lines": (
+        "import a\n\nx = 1\n",
+        "import a\nimport m\n\nx = 1\n",
+        "import a\nimport t\n\nx = 1\n",
+        "import a\nimport m\nimport t\n\nx = 1\n",
+    ),
+    "an import that the patch removes": (
+        "from a import b, c\n",
+        "from a import c\n",
+        "from a import b, c, d\n",
+        "from a import c, d\n",
+    ),
+    "keywords on one line": ("f(1)\n", "f(1, m=2, n=3)\n", "f(1, t=3)\n", "f(1, t=3, m=2, n=3)\n"),
+    "keywords on their own lines": (
+        "f(\n    a=1,\n)\n",
+        "f(\n    a=1,\n    # mine\n    m=2,  # why\n)\n",
+        "f(\n    a=5,\n    t=3,\n)\n",
+        "f(\n    a=5,\n    t=3,\n    # mine\n    m=2,  # why\n)\n",
+    ),
+    "a keyword that the patch removes": ("f(a=1, b=2)\n", "f(a=1)\n", "f(t=0, a=1, b=2)\n", "f(t=0, a=1)\n"),
+    "dictionary entries": (
+        "D = {'a': 1}\n",
+        "D = {'a': 1, 'é': 2}\n",
+        'D = {"ü": 0, "a": 1}\n',
+        'D = {"ü": 0, "a": 1, \'é\': 2}\n',
+    ),
+    "list entries": (
+        "L = ['a', 'z']\n",
+        "L = ['a', 'm', 'z']\n",
+        "L = ['a', 't', 'z']\n",
+        "L = ['a', 't', 'm', 'z']\n",
+    ),
+    "parameters": tuple(function("pass", head=f"def f(a{rest}):") for rest in ("", ", m=1", ", t=2", ", t=2, m=1")),
+    "definitions": tuple(
+        "".join(f"def {n}():\n    return '{n}'\n\n\n" for n in names)[:-2] for names in ("a", "am", "at", "atm")
+    ),
+    "fields": tuple(function(*(f"{n}: int = 0" for n in names), head="class C:") for names in ("a", "am", "at", "atm")),
+    "independent assignments": tuple(function(*(f"self.{n} = x" for n in names)) for names in ("a", "am", "at", "atm")),
+    "registrations": tuple(
+        function(*(f"x.add_argument('--{n}')" for n in names)) for names in ("a", "am", "at", "atm")
+    ),
+    "reformatted": ("y = g(a, 'b')\n", "y = g(a, 'b') + 1\n", 'y = g(\n    a,\n    "b",\n)\n', "y = g(a, 'b') + 1\n"),
+    "re-indented": (
+        function("a = 1", "b = 2", "return a"),
+        function("a = 1", "c = 9", "b = 3", "return a"),
+        function("with x:", "    a = 1", "    b = 2", "return a"),
+        function("with x:", "    a = 1", "    c = 9", "    b = 3", "return a"),
+    ),
+    "re-indented around a long string": (
+        function("a = 1", "return a"),
+        function("a = '''\nkeep\n    this'''", "return a"),
+        function("with x:", "    a = 1", "return a"),
+        function("with x:", "    a = '''\nkeep\n    this'''", "return a"),
+    ),
+    "wrapped by the patch": (
+        function("g(a=1)"),
+        function("if x:", "    g(a=1)"),
+        function("g(a=1, t=2)"),
+        function("if x:", "    g(a=1, t=2)"),
+    ),
+    "one insertion contains the other": tuple(
+        function("a()", *added, "z()") for added in ([], ["m()", "n()"], ["m()"], ["m()", "n()"])
+    ),
+    "a comment beside it": ("# old\nX = 1\n", "# old\nX = 2\n", "# new\nX = 1\n", "# new\nX = 2\n"),
+}
+# base, the patch's version, upstream's version, whether there is a proposal
+UNCERTAIN = {
+    "one value": ("X = 1\n", "X = 2\n", "X = 3\n", False),
+    "one keyword, differently": ("f(a=1)\n", "f(a=1, k=2)\n", "f(a=1, k=3)\n", False),
+    "one key, differently": ("D = {}\n", "D = {'k': 2}\n", "D = {'k': 3}\n", False),
+    "one definition, differently": (
+        "x = 1\n",
+        "x = 1\ndef g():\n    return 2\n",
+        "x = 1\ndef g():\n    return 3\n",
+        False,
+    ),
+    "one entry replaced twice": ("L = ['a', 'b']\n", "L = ['a', 'm']\n", "L = ['a', 't']\n", False),
+    "positional arguments": ("f(a)\n", "f(a, m)\n", "f(a, t)\n", False),
+    "a record": tuple(function(f"return {items}") for items in ("a, b", "a, b, m", "a, b, t")) + (False,),
+    "a shape": ("s = [n, k]\n", "s = [n, k, m]\n", "s = [n, k, t]\n", False),
+    "a call that gained await": tuple(
+        function(line, head="async def f(x):") for line in ("x.load()", "x.legacy()", "await x.load()")
+    )
+    + (False,),
+    "deleted code": (function("a = 1", "return x"), function("a = 2", "return x"), function("return x"), False),
+    "another callee": ("f(a=1)\n", "f(a=1, m=2)\n", "g(a=1)\n", True),
+    "two calls in one place": tuple(function("a()", *added, "z()") for added in ([], ["mine()"], ["theirs()"]))
+    + (True,),
+    "an early return": tuple(
+        function("a = 1", *added, "z = 2") for added in ([], ["self.m = 1"], ["if x:", "    return"])
+    )
+    + (True,),
+    "a line that may fall under a new if": (
+        function("a()", "z()"),
+        function("a()", "mine()", "z()"),
+        function("if x:", "    a()", "z()"),
+        True,
+    ),
+    "one of several new branches": (
+        function("silu(x)"),
+        function("gelu(x) if self.gelu else silu(x)"),
+        function("if self.silu:", "    silu(x)", "else:", "    raise ValueError"),
+        True,
+    ),
+    "a wrapper that shares what upstream changed": (
+        function("narrow(x, size)"),
+        function("if len(x) != size:", "    narrow(x, size)"),
+        function("narrow(x, self.loaded)"),
+        True,
+    ),
+    "a feature that upstream took in its own way": (
+        "f(a=1)\n",
+        "f(a=1, output_routed_experts=2)\n",
+        "f(a=1, routed_experts=2)\n",
+        True,
+    ),
+    "a restyled neighbour": ("L = [(A, s.a)]\n", "L = [(A, s.a), (M, s.m)]\n", "L = [(A, s.part.a)]\n", True),
+    "self.x became buffers.x": (
+        function("self.h.fill(x)", "z()"),
+        function("self.h.fill(x)", "self.h.clamp()", "z()"),
+        function("buffers.h.fill(x)", "z()"),
+        True,
+    ),
+    "an enumeration's value": tuple(
+        function(*members, head="class E(Enum):") for members in (["A = 1"], ["A = 1", "M = 2"], ["A = 1", "T = 2"])
+    )
+    + (True,),
+}
+
+
+@pytest.mark.parametrize("name", CERTAIN)
+def test_certain(name):
+    base, mine, theirs, expected = CERTAIN[name]
+    assert merge_lines(*(text.splitlines(True) for text in (base, mine, theirs))).conflicts
+    carried = carry(base, mine, theirs)
+    assert (carried.status, texts(carried.changes)) == ("resolved", {PATH: expected})
+
+
+@pytest.mark.parametrize("name", UNCERTAIN)
+def test_uncertain(name):
+    base, mine, theirs, proposed = UNCERTAIN[name]
+    carried = carry(base, mine, theirs)
+    assert (carried.status, texts(carried.changes)) == ("conflict", {PATH: theirs})
+    assert (carried.proposal is not None) == proposed
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    ["X = 1\ny = g(a, k=2)\n", "X = 1\ny = g(\n    a,\n    k=2,\n)\n", "X = 1\ny = g(a, t=1, k=2)\n"],
+)
+def test_absorbed(theirs):
+    assert carry("X = 1\ny = g(a)\n", "X = 1\ny = g(a, k=2)\n", theirs).status == "upstream"
+
+
+def test_a_definition_that_upstream_put_elsewhere_is_not_added_twice():
+    new, rest = "def new():\n    return 1\n", "".join(f"x{i} = {i}\n" for i in range(9))
+    assert carry(rest, rest + new, new + rest).status == "upstream"
+
+
+MOVER = code("""
+    def mover(rows):
+        total = sum(rows)
+        scaled = total * 2
+        return scaled
+""")
+STAYER = "".join(f"SETTING_{number} = {number}\n" for number in range(12))
+
+
+@pytest.mark.parametrize("left", [{PATH: STAYER}, {"demo/core/__init__.py": STAYER}, {}])
+def test_a_moved_function_takes_its_imports_and_helpers_along(left):
+    helper = "def helper(x):\n    return floor(x)\n"
+    mine = "from math import floor\n" + STAYER + helper + MOVER.replace("total * 2", "helper(total)")
+    carried = carry(STAYER + MOVER, mine, left | {"demo/core/math.py": "import os\n" + MOVER})
+    changed = {path: text for path, text in texts(carried.changes).items() if text != left.get(path)}
+    expected = "import os\nfrom math import floor\n" + helper + MOVER.replace("total * 2", "helper(total)")
+    assert (carried.status, carried.path, changed) == ("resolved", "demo/core/math.py", {"demo/core/math.py": expected})
+
+
+def test_a_function_with_two_heirs_is_a_conflict():
+    carried = carry(
+        STAYER + MOVER, STAYER + MOVER.replace("* 2", "* 3"), {PATH: STAYER, "demo/a.py": MOVER, "demo/b.py": MOVER}
+    )
+    assert carried.status == "conflict"
+
+
+def test_a_renamed_file():
+    carried = carry(
+        STAYER + MOVER, STAYER + MOVER.replace("* 2", "* 3"), {"demo/kern.py": "import os\n" + STAYER + MOVER}
+    )
+    assert (carried.status, texts(carried.changes)) == (
+        "merged",
+        {"demo/kern.py": "import os\n" + STAYER + MOVER.replace("* 2", "* 3")},
+    )
+
+
+def test_only_the_real_conflict_is_left():
+    base, mine, theirs = (
+        f"from a import {names}\n{STAYER}X = {value}\n" for names, value in (("b", 1), ("b, m", 2), ("b, t", 3))
+    )
+    carried = carry(base, mine, theirs)
+    assert [(c.mine, c.theirs) for c in carried.merge.conflicts] == [(["X = 2\n"], ["X = 3\n"])]
+    assert carried.marked.lines[0] == "from a import b, t, m\n"
+
+
+def test_other_files_merge_only_by_their_lines():
+    resolved = carry("a # old\nninja\n", "a # old\n", "a # new\nninja\n", "requirements.txt")
+    assert (resolved.status, texts(resolved.changes)) == ("resolved", {"requirements.txt": "a # new\n"})
+    adjacent = carry("int a;\nint b;\n", "int a;\nlong b;\n", "long a;\nint b;\n", "k.cu")
+    assert (adjacent.status, texts(adjacent.proposal)) == ("conflict", {"k.cu": "long a;\nlong b;\n"})
