@@ -65,8 +65,8 @@ def _split(
         tl.store(count, 0, mask=token == 0)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _product(
+@triton.jit
+def _tile(
     values: tl.tensor,  # or a descriptor
     planes: tl.tensor,  # or a descriptor
     scales: tl.tensor,
@@ -75,22 +75,16 @@ def _product(
     out: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
+    first_token: tl.tensor,
+    first_row: tl.tensor,
     PADDED: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    GROUP: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
     EVICTION: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    per_group = GROUP * tl.cdiv(rows, ROWS)
-    group, index = tl.program_id(0) // per_group, tl.program_id(0) % per_group
-    group_size = tl.minimum(tl.cdiv(tokens, TOKENS) - group * GROUP, GROUP)
-    first_token, first_row = (group * GROUP + index % group_size) * TOKENS, index // group_size * ROWS
     row, token = first_row + tl.arange(0, ROWS), first_token + tl.arange(0, TOKENS)
-    follow(OVERLAP)
-
     sums = tl.zeros((ROWS, 2 * TOKENS), tl.int32)
     for first in range(0, PADDED, DEPTH):
         if DESCRIPTORS:
@@ -117,6 +111,73 @@ def _product(
     )
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    values: tl.tensor,  # or a descriptor
+    planes: tl.tensor,  # or a descriptor
+    tail_planes: tl.tensor,  # the same, for a last tile of half the width, or None
+    scales: tl.tensor,
+    stats: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    PADDED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    EVICTION: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    per_group = GROUP * tl.cdiv(rows, ROWS)
+    group, index = tl.program_id(0) // per_group, tl.program_id(0) % per_group
+    group_size = tl.minimum(tl.cdiv(tokens, TOKENS) - group * GROUP, GROUP)
+    first_token, first_row = (group * GROUP + index % group_size) * TOKENS, index // group_size * ROWS
+    follow(OVERLAP)
+
+    # Just past a whole number of tiles, a narrow last one takes 454 µs against 496 for 144 tokens on an H200.
+    if tail_planes is not None and tokens - first_token <= TOKENS // 2:
+        _tile(
+            values,
+            tail_planes,
+            scales,
+            stats,
+            bias,
+            out,
+            tokens,
+            rows,
+            first_token,
+            first_row,
+            PADDED,
+            TOKENS // 2,
+            ROWS,
+            DEPTH,
+            DESCRIPTORS,
+            EVICTION,
+        )
+    else:
+        _tile(
+            values,
+            planes,
+            scales,
+            stats,
+            bias,
+            out,
+            tokens,
+            rows,
+            first_token,
+            first_row,
+            PADDED,
+            TOKENS,
+            ROWS,
+            DEPTH,
+            DESCRIPTORS,
+            EVICTION,
+        )
+
+
 def product(
     x: torch.Tensor, head: Int8Head, bias: torch.Tensor | None, out: torch.Tensor, count: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -138,9 +199,14 @@ def product(
     )
 
     descriptors = overlap and tile.tokens >= DESCRIPTOR_TOKENS
+
+    def source(matrix: torch.Tensor, height: int) -> torch.Tensor | TensorDescriptor:
+        return TensorDescriptor.from_tensor(matrix, [height, tile.depth]) if descriptors else matrix
+
     _product[(token_tiles * triton.cdiv(rows, tile.rows),)](
-        TensorDescriptor.from_tensor(head.values, [tile.rows, tile.depth]) if descriptors else head.values,
-        TensorDescriptor.from_tensor(planes, [2 * tile.tokens, tile.depth]) if descriptors else planes,
+        source(head.values, tile.rows),
+        source(planes, 2 * tile.tokens),
+        source(planes, tile.tokens) if token_tiles > 1 else None,
         head.scales,
         stats,
         bias,

@@ -15,9 +15,9 @@ from forkq_kernels.int8_head.exact import exact_product
 Product = Callable[[torch.Tensor], torch.Tensor]
 
 SHAPES = ((248320, 3072), (151936, 4096))  # Qwen3.5-122B, Qwen3-8B
-TOKENS = (1, 8, 13, 16, 24, 32, 48, 64, 128, 144, 256, 320, 512, 2048, 8192)
+TOKENS = (1, 8, 13, 16, 24, 32, 48, 64, 128, 129, 161, 256, 320, 512, 2048, 8192)
 PEER_MAX_TOKENS = 256
-# Candidates for one token on SmolLM2-135M: the worst of 4096 tokens, then evenly spaced quantiles.
+# Candidates for each token. On SmolLM2-135M the median is 7, the mean 11, and the worst a few hundred.
 CANDIDATES = (459, 1, 1, 1, 1, 1, 2, 2, 3, 4, 6, 8, 12, 18, 30, 70)
 
 
