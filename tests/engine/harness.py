@@ -40,6 +40,7 @@ COMMON_ENV = {
 DEVICE_ENV = {
     "cpu": {
         "CUDA_VISIBLE_DEVICES": "",
+        "TORCH_COMPILE_DISABLE": "1",  # some layers compile even in eager mode, which takes a C++ compiler and time
         "TRITON_INTERPRET": "1",
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -84,15 +85,16 @@ class Engine:
     path: str  # the PYTHONPATH that holds the engine
     scratch: Path
 
-    def run(self, scenario, *, device="cpu", ranks=None, env=None, timeout=900, **arguments):
+    def run(self, scenario, *, device="cpu", ranks=None, env=None, shim=True, timeout=900, **arguments):
         """Call ``scenarios/<module>.py``'s function, given as ``"module:function"``, with ``arguments``.
 
         With ``ranks``, that many processes call it, each with ``rank``, ``world_size`` and ``init_method`` as well.
+        ``shim=False`` saves importing most of vLLM, for a scenario that builds none of its layers.
         """
         folder = Path(tempfile.mkdtemp(prefix=scenario.replace(":", "-") + "-", dir=self.scratch))
         log = folder / "log"
         jobs = [folder / f"rank{rank}" for rank in range(ranks or 1)]
-        environment = self.environment(device) | ({"OMP_NUM_THREADS": "1"} if ranks else {}) | (env or {})
+        environment = self.environment(device, shim) | ({"OMP_NUM_THREADS": "1"} if ranks else {}) | (env or {})
         with log.open("ab") as output, contextlib.ExitStack() as running:
             children = []
             for rank, job in enumerate(jobs):
@@ -115,10 +117,10 @@ class Engine:
         """Run vLLM scenarios that each need a fresh engine, given as ``{label: (scenario, env, arguments)}``."""
         return Cases(self.run("cases:each", cases=cases, **options).value)
 
-    def environment(self, device):
+    def environment(self, device, shim):
         dropped = {"PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "TRITON_INTERPRET", *SWITCHES}
         inherited = {name: value for name, value in os.environ.items() if name not in dropped}
-        shim = device == "cpu" and self.series.startswith("vllm/")
+        shim = shim and device == "cpu" and self.series.startswith("vllm/")
         own = {"PYTHONPATH": self.path, "FORKQ_TEST_CPU_SHIM": "1" if shim else ""}
         return inherited | COMMON_ENV | DEVICE_ENV[device] | own
 

@@ -16,14 +16,14 @@ CONFIG = {
     "intermediate_size": 512,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+    "num_key_value_heads": 4,
     "max_position_embeddings": 512,
     "tie_word_embeddings": False,
 }
 PROJECTIONS = {
     "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (HIDDEN // 2, HIDDEN),
-    "self_attn.v_proj": (HIDDEN // 2, HIDDEN),
+    "self_attn.k_proj": (HIDDEN, HIDDEN),
+    "self_attn.v_proj": (HIDDEN, HIDDEN),
     "self_attn.o_proj": (HIDDEN, HIDDEN),
     "mlp.gate_proj": (512, HIDDEN),
     "mlp.up_proj": (512, HIDDEN),

@@ -1,5 +1,6 @@
 """Runs several scenarios for the price of importing vLLM once: each in a fork, with its own environment."""
 
+import gc
 import importlib
 import os
 import sys
@@ -18,6 +19,7 @@ def each(cases):
     if current_platform.is_cpu():  # on a GPU, importing the worker would initialise CUDA, which forks cannot share
         importlib.import_module("vllm.v1.worker.cpu_worker")
     importlib.import_module("vllm.entrypoints.llm")
+    gc.freeze()  # starting an engine collects garbage about ten times
     results = {}
     for number, (label, case) in enumerate(cases.items()):
         result, log = Path(f"{number}.out").resolve(), Path(f"{number}.log").resolve()

@@ -5,6 +5,8 @@ import os
 
 from vllm.platforms import current_platform
 
+RUNNING = []  # an engine that is collected shuts down, which takes seconds; the harness ends the processes anyway
+
 
 def start(model, **arguments):
     """An ``LLM`` in this process: eager on a CPU, and with CUDA graphs for decoding on a GPU."""
@@ -20,7 +22,8 @@ def start(model, **arguments):
         defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     else:
         defaults |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
-    return LLM(str(model), **defaults | {"gpu_memory_utilization": 0.05} | arguments)
+    RUNNING.append(LLM(str(model), **defaults | {"gpu_memory_utilization": 0.05} | arguments))
+    return RUNNING[-1]
 
 
 @contextlib.contextmanager
@@ -36,7 +39,7 @@ def tensor_parallel(rank, world_size, init_method, config=None):
         yield config
 
 
-def generate(llm, prompt, tokens=8, **options):
+def generate(llm, prompt, tokens=4, **options):
     """Greedy tokens, and the logits that the model computed for the prompt's logprobs."""
     from vllm import SamplingParams
 

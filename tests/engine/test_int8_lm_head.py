@@ -1,0 +1,77 @@
+"""VLLM_INT8_LM_HEAD with a real model, SmolLM2-135M: from the built wheel, beside the stock one."""
+
+import pytest
+import torch
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEWEST = "vllm/0.35.0"
+PROMPT = (
+    "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in a small book. "
+    "Question: What is the capital of France? Answer: The capital of France is"
+)
+
+
+def case(model, switch=None):
+    env = {"VLLM_INT8_LM_HEAD": switch} if switch else {}
+    return "int8_lm_head:decode", env, {"model": model, "prompt": PROMPT, "tokens": 6}
+
+
+@pytest.fixture(scope="module")
+def models(engines, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm2")
+    yield engines(NEWEST).run("real_models:tied_and_untied", name=SMOLLM2, folder=folder, shim=False).value
+    for weights in folder.glob("*.safetensors"):
+        weights.unlink()
+
+
+@pytest.fixture(scope="module")
+def stock(engines, models):
+    return engines(NEWEST, stock=True).run_cases({kind: case(model) for kind, model in models.items()})
+
+
+@pytest.fixture(scope="module")
+def patched(engines, models):
+    cases = {(kind, switch): case(model, switch) for kind, model in models.items() for switch in (None, "1")}
+    return engines(NEWEST).run_cases(cases | {("untied", "exact"): case(models["untied"], "exact")})
+
+
+@pytest.mark.parametrize("kind", ["tied", "untied"])
+def test_without_the_switch_it_is_stock(stock, patched, kind):
+    ours, theirs = patched[kind, None], stock[kind].value
+    assert "Paris" in ours.value["text"] and ours.value["tokens"] == theirs["tokens"]
+    assert torch.equal(ours.value["prompt_logits"], theirs["prompt_logits"])
+    assert ours.value["heads"] == theirs["heads"] and "INT8" not in ours.log
+
+
+@pytest.mark.parametrize("kind", ["tied", "untied"])
+def test_logits_are_within_the_error_of_int8(stock, patched, kind):
+    ours, theirs = patched[kind, "1"].value, stock[kind].value
+    log_q, log_p = (run["prompt_logits"].float().log_softmax(1) for run in (ours, theirs))
+    assert 0 < (log_p.exp() * (log_p - log_q)).sum(1).mean() < 3e-3  # 1.4e-3 from int8, and bf16 rounding on both
+    assert (log_q.argmax(1) == log_p.argmax(1)).float().mean() > 0.9
+    assert "Paris" in ours["text"]
+
+
+def test_an_untied_weight_is_freed_and_a_tied_one_kept(patched):
+    assert patched["untied", "1"].value["heads"][0]["weight_bytes"] == 0
+    assert "49152 x 576 on this rank takes 28 MiB; the 54 MiB weight is freed" in patched["untied", "1"].log
+    assert patched["tied", "1"].value["heads"][0]["weight_bytes"] == 49152 * 576 * 2
+    assert "kept, because it is tied to the embeddings" in patched["tied", "1"].log
+
+
+def test_exact_mode_makes_the_choices_of_stock(stock, patched):
+    ours, theirs = patched["untied", "exact"].value, stock["untied"].value
+    assert not torch.equal(ours["prompt_logits"], theirs["prompt_logits"])
+    assert torch.equal(ours["prompt_logits"].argmax(1), theirs["prompt_logits"].argmax(1))
+    assert ours["tokens"] == theirs["tokens"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "plain_agreement"), [(SMOLLM2, 0.96), ("openai-community/gpt2", 0.8)])
+def test_exact_mode_on_4096_real_hidden_states(engines, pytestconfig, name, plain_agreement, device):
+    saved = pytestconfig.cache.mkdir("hidden-states") / f"{name.replace('/', '--')}.pt"
+    found = engines(NEWEST).run("real_models:greedy_choices", name=name, saved=saved, device=device, shim=False).value
+    print(name, device, found)
+    assert found["tokens"] == 4096
+    assert found["exact_wrong"] == 0 and found["exact_same"] >= 4090  # ties too go to the same token
+    assert plain_agreement < found["plain_agreement"] < 1
