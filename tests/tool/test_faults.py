@@ -174,6 +174,13 @@ def test_a_journal_is_dropped_when_the_engine_was_reinstalled(demo, site, tmp_pa
     assert snapshot(site) == stock
 
 
+def test_a_journal_that_came_with_a_clone_cannot_reach_outside(demo):
+    precious = demo.write("precious", "x")
+    (demo.root / ".forkq-committed").write_text('{"folders": [], "files": {"../precious": null}, "prune": false}')
+    assert "not a journal that forkq wrote" in demo.refused("list")
+    assert precious.exists()
+
+
 def test_several_at_once(demo, site):
     patches = [demo.write(f"new-{letter}.patch", diff(f"demo/{letter}.py", None, "x = 1\n")) for letter in "abc"]
     commands = [["import", "demo/1.0", patch] for patch in (*patches, AWKWARD / "accept/clean.patch")]

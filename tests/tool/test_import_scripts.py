@@ -19,6 +19,7 @@ FINDERS = {
     "glob": "(path,) = glob.glob('/opt/*/lib/python3.*/site-packages/demo/deep/core.py')",
     "path glob": "path = next(Path('/usr/local/lib').glob('python3.*/dist-packages/demo')) / 'deep/core.py'",
     "getsitepackages": "path = site.getsitepackages()[0] + '/demo/deep/core.py'",
+    "relative": "path = 'demo/deep/core.py'",
     "find_spec": "path = importlib.util.find_spec('demo.deep.core').origin",
     "import": "import demo\nassert demo.__version__ == importlib.metadata.version('demo')\npath = demo.__path__[0] + '/deep/core.py'",
     "deep import": "import demo.deep.core\npath = demo.deep.core.__file__",
@@ -75,6 +76,7 @@ def test_the_real_installation_stays_untouched(demo, site, monkeypatch):
         (TARGET + EDIT + "print('WARNING: anchor not found, skipping')", "half-applied"),
         (TARGET + EDIT + "path.with_name('__init__.py').write_text('')", "half-applied"),
         (TARGET + EDIT + "import time; time.sleep(60)", "hangs"),
+        (TARGET + EDIT + "import demo\nPath(demo.__path__[0]).with_name('hook.pth').write_text('')", "hook.pth"),
         ("def broken(:", "not valid Python"),
     ],
 )

@@ -81,6 +81,7 @@ def test_again_is_a_no_op_and_a_changed_series_upgrades(patched, site):
     patched.listing().write_text("")
     shutil.rmtree(patched.patch("x").parent)
     patched.change("other", "y = 1\n", "", "demo/__init__.py")
+    assert patched.json("status", "--site", site)["installations"][0]["current"] is False
     assert "Upgraded" in patched.run("apply", "--site", site)
     assert (site / "demo/core.py").read_text() == CORE
     assert not (site / "demo/sub").exists()
@@ -94,6 +95,13 @@ def test_bytecode_that_python_would_not_check_is_removed(patched, site):
     py_compile.compile(site / "demo/core.py", invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
     patched.run("apply", "--site", site)
     assert not list(site.rglob("core.*.pyc"))
+
+
+def test_files_that_are_links_into_a_cache_are_replaced_not_followed(patched, site, tmp_path):
+    (site / "demo/core.py").rename(tmp_path / "cached.py")
+    (site / "demo/core.py").symlink_to(tmp_path / "cached.py")
+    patched.run("apply", "--site", site)
+    assert ((site / "demo/core.py").read_text(), (tmp_path / "cached.py").read_text()) == (TRIPLED, CORE)
 
 
 def test_overrides_reach_the_installed_metadata(user, site):

@@ -1,5 +1,6 @@
 """`refresh`, from the command line."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -236,3 +237,11 @@ def test_the_script_is_the_command(two):
 )
 def test_usage(demo, words):
     assert "Usage:" in demo.run("refresh", *words, status=2)
+
+
+def test_the_scheduled_dry_run(two, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    for core, version, status in ((CORE, "2.0", 0), (CLASHING, "3.0", 3)):
+        release(two, core, version)
+        result = subprocess.run([ROOT / ".ci/dry-run"], cwd=two.root, capture_output=True, text=True)
+        assert (result.returncode, f"Dry run to demo/{version}" in result.stdout) == (status, True)

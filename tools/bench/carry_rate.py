@@ -16,11 +16,11 @@ from pathlib import Path
 from bench.corpus import MANIFEST, Corpus, Entry
 from forkq import syntax
 from forkq.apply import Stack, Step
-from forkq.refresh.carry import CarriedPatch, Carrier
 from forkq.errors import ForkqError
 from forkq.git import NewCommit, Repository
 from forkq.merge.outline import shape
 from forkq.patch import edits_between, write_patch
+from forkq.refresh.carry import CarriedPatch, Carrier
 from forkq.text import decode, encode
 from forkq.tree import Edit, File, Overlay, Tree, changes_of
 
@@ -44,8 +44,19 @@ def git_counts(git: Repository, edits: Sequence[Edit], old: Tree, new: Tree) -> 
     root, mine = git.write_commits([NewCommit("base", base.items()), NewCommit("mine", changes_of(edits).items())])
     (upstream,) = git.write_commits([NewCommit("theirs", theirs.items())], root)
     git.run("read-tree", upstream)
-    applied = sum(not git.call("apply", "--cached", "--check", stdin=encode(write_patch("", [e]))).returncode for e in edits)
-    merge = git.call("-c", "merge.directoryRenames=false", "merge-tree", "--write-tree", "--name-only", "--no-messages", upstream, mine)
+    applied = sum(
+        not git.call("apply", "--cached", "--check", stdin=encode(write_patch("", [e]))).returncode for e in edits
+    )
+    merge = git.call(
+        "-c",
+        "merge.directoryRenames=false",
+        "merge-tree",
+        "--write-tree",
+        "--name-only",
+        "--no-messages",
+        upstream,
+        mine,
+    )
     return applied, len(edits) - len(merge.stdout.splitlines()[1:])
 
 
@@ -60,17 +71,31 @@ def agreement(ours: Edit | None, theirs: Edit | None) -> str:
 
 
 def _words(edit: Edit) -> dict[str, int]:
-    before, after = (Counter(re.findall(r"\w+", re.sub(r"#.*", "", decode(f.data) if f else ""))) for f in (edit.before, edit.after))
+    before, after = (
+        Counter(re.findall(r"\w+", re.sub(r"#.*", "", decode(f.data) if f else ""))) for f in (edit.before, edit.after)
+    )
     after.subtract(before)
     return {word: times for word, times in after.items() if times}
 
 
-def compare_rules(corpus: Corpus, entry: Entry, target: Entry, patches: list[CarriedPatch], before: Tree, tally: Tally, show: Path | None) -> None:
+def compare_rules(
+    corpus: Corpus,
+    entry: Entry,
+    target: Entry,
+    patches: list[CarriedPatch],
+    before: Tree,
+    tally: Tally,
+    show: Path | None,
+) -> None:
     resolved = [file for patch in patches for file in patch.files if file.status == "resolved"]
     wanted = None
     if resolved and "maintainers" in target:
         try:
-            wanted = {e.path: e for step in corpus.load(entry, target["version"], target["maintainers"])[1] for e in step.edits}
+            wanted = {
+                e.path: e
+                for step in corpus.load(entry, target["version"], target["maintainers"])[1]
+                for e in step.edits
+            }
         except ForkqError:
             tally.comparisons["their version does not apply"] += len(resolved)
     elif resolved:
@@ -82,12 +107,31 @@ def compare_rules(corpus: Corpus, entry: Entry, target: Entry, patches: list[Car
         verdict = max(verdicts, key=["same", "same but for order", "different"].index, default="unknown")
         tally.comparisons[verdict] += wanted is not None
         if show:
-            sides = {"patch": [file.edit], "forkq": [ours[p] for p in paths], "maintainers": [wanted[p] for p in paths if wanted and p in wanted]}
-            name = re.sub(r"[^\w.]+", "-", f"{verdict} {entry['base']} {target['version']} {Path(entry['path']).stem} {Path(file.path).name}")
-            (show / f"{name}.txt").write_bytes(encode("".join(write_patch(f"=== {side} {file.rules}", edits) for side, edits in sides.items())))
+            sides = {
+                "patch": [file.edit],
+                "forkq": [ours[p] for p in paths],
+                "maintainers": [wanted[p] for p in paths if wanted and p in wanted],
+            }
+            name = re.sub(
+                r"[^\w.]+",
+                "-",
+                f"{verdict} {entry['base']} {target['version']} {Path(entry['path']).stem} {Path(file.path).name}",
+            )
+            (show / f"{name}.txt").write_bytes(
+                encode("".join(write_patch(f"=== {side} {file.rules}", edits) for side, edits in sides.items()))
+            )
 
 
-def measure(corpus: Corpus, entry: Entry, old: Stack, steps: list[Step], target: Entry, git: Repository, tally: Tally, show: Path | None) -> None:
+def measure(
+    corpus: Corpus,
+    entry: Entry,
+    old: Stack,
+    steps: list[Step],
+    target: Entry,
+    git: Repository,
+    tally: Tally,
+    show: Path | None,
+) -> None:
     upstream = corpus.release(entry["engine"], target["version"])
     carrier = Carrier([old], Stack(upstream), {})
     before = Overlay(upstream.tree)
@@ -111,15 +155,22 @@ def measure(corpus: Corpus, entry: Entry, old: Stack, steps: list[Step], target:
 
 def report(tallies: dict[str, Tally]) -> None:
     rows = ["git apply", "git three-way", "forkq", *CARRIED, "broken", "conflict", "proposals"]
-    print("| File diffs carried | " + " | ".join(f"{name} (of {t.counts['files']})" for name, t in tallies.items()) + " |")
+    print(
+        "| File diffs carried | " + " | ".join(f"{name} (of {t.counts['files']})" for name, t in tallies.items()) + " |"
+    )
     print("|---" * (len(tallies) + 1) + "|")
     for row in rows:
-        numbers = [(sum(t.counts[s] for s in CARRIED) if row == "forkq" else t.counts[row], t.counts["files"]) for t in tallies.values()]
+        numbers = [
+            (sum(t.counts[s] for s in CARRIED) if row == "forkq" else t.counts[row], t.counts["files"])
+            for t in tallies.values()
+        ]
         label = row if row in rows[:3] else f"  {row}"
         print(f"| {label} | " + " | ".join(f"{n} ({n / max(total, 1):.1%})" for n, total in numbers) + " |")
     for name, tally in tallies.items():
         broken = tally.counts["git broken"]
-        print(f"\n{name}: flagged {broken - len(tally.unflagged)} of the {broken} files that git merges into broken code")
+        print(
+            f"\n{name}: flagged {broken - len(tally.unflagged)} of the {broken} files that git merges into broken code"
+        )
         print(*(f"  not flagged: {file}\n" for file in tally.unflagged), end="")
         print(f"{name}: own rules against the maintainers' version: {dict(+tally.comparisons)}")
 
@@ -128,7 +179,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clones", type=Path, help="a folder with a clone of each repository, at OWNER/NAME")
     parser.add_argument("--manifest", type=Path, default=MANIFEST)
-    parser.add_argument("--show", type=Path, metavar="DIR", help="write each result of a rule here, beside the maintainers'")
+    parser.add_argument(
+        "--show", type=Path, metavar="DIR", help="write each result of a rule here, beside the maintainers'"
+    )
     options = parser.parse_args()
     gc.disable()  # as the command does
     corpus = Corpus(options.manifest, options.clones)

@@ -44,7 +44,9 @@ class Corpus:
         """Sdists if every release in the manifest has one, since queues patch build files too."""
         if engine not in self._origins:
             entries = [entry for entry in self.entries() if entry["engine"] == engine]
-            needed = {e["base"] for e in entries} | {t["version"] for e in entries for t in e.get("targets", {}).values()}
+            needed = {e["base"] for e in entries} | {
+                t["version"] for e in entries for t in e.get("targets", {}).values()
+            }
             with_sdist = {str(version) for version, link in Index().links(engine) if not link.is_wheel}
             self._origins[engine] = Origin(sdist=needed <= with_sdist)
         return self._origins[engine]

@@ -219,17 +219,19 @@ class Series:
         return files
 
 
-def patch_name(words: str, taken: Collection[str] = ()) -> str:
+def patch_name(words: str, taken: Collection[str] = (), otherwise: str = "") -> str:
     """A file name for a patch, made from a summary or from another file's name: no number in front, and free."""
-    stem = re.sub(r"(\.(patch|diff|mbox|eml|txt|py))+$", "", words.lower())
-    stem = re.sub(r"[^a-z0-9]+", "-", stem).strip("-")
-    stem = re.sub(r"^(\d+-)+", "", stem)
-    stem = stem if len(stem) <= 60 else stem[:61].rsplit("-", 1)[0][:60]
-    stem = name = stem if stem and not stem.isdigit() else "change"
+    stem = name = _slug(words) or _slug(otherwise) or "change"
     number = 0
     while f"{name}.patch" in taken:
         name = f"{stem}-{_letters(number := number + 1)}"
     return f"{name}.patch"
+
+
+def _slug(words: str) -> str:
+    stem = re.sub(r"(\.(patch|diff|mbox|eml|txt|py|gz))+$", "", words.lower())
+    stem = re.sub(r"^(\d+(-|$))+", "", re.sub(r"[^a-z0-9]+", "-", stem).strip("-"))
+    return stem if len(stem) <= 60 else stem[:61].rsplit("-", 1)[0][:60]
 
 
 def _letters(number: int) -> str:

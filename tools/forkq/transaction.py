@@ -41,7 +41,7 @@ def locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
         _acquire(descriptor, folder, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         if (folder / PREPARED).exists() or (folder / COMMITTED).exists():
             _acquire(descriptor, folder, fcntl.LOCK_EX)
-            _recover(folder)
+            _recover(folder, own=False)
         yield
     finally:
         os.close(descriptor)
@@ -119,7 +119,7 @@ def _write(path: Path, content: Content, like: Path | None = None) -> None:
         os.utime(path, ns=(content.mtime_ns, content.mtime_ns))
 
 
-def _recover(root: Path) -> None:
+def _recover(root: Path, *, own: bool = True) -> None:
     for name in (PREPARED, COMMITTED):
         if not (root / name).exists():
             continue
@@ -127,11 +127,23 @@ def _recover(root: Path) -> None:
             journal = json.loads((root / name).read_bytes())
         except ValueError:  # killed while writing it, before anything else
             journal = {"folders": [], "files": {}, "prune": False}
+        if not own and not _stays_home(root, journal):
+            raise ForkqError(f"{root / name} is not a journal that forkq wrote here", "Remove it.")
         if name == COMMITTED and _is_current(root, journal):
             _finish(root, journal)
         else:
             _roll_back(root, journal)
         (root / name).unlink()
+
+
+def _stays_home(root: Path, journal: Any) -> bool:
+    """A journal may arrive in a clone. Beyond *root*, ours reach only a checkout or an editable's dist-info."""
+    home = (root.parent if root.name == ".git" else root).resolve()
+    try:
+        folders = [(root / name).parent.resolve() for name in (*journal["folders"], *journal["files"].keys())]
+    except (KeyError, TypeError, AttributeError, ValueError):
+        return False
+    return "prune" in journal and all(f.is_relative_to(home) or f.suffix == ".dist-info" for f in folders)
 
 
 def _is_current(root: Path, journal: dict[str, Any]) -> bool:

@@ -85,9 +85,13 @@ class Overlay(Mapping[str, File]):
 
 
 class FolderTree(Mapping[str, File]):
-    """The files under the entries *tops* of *root*, read on demand, named with *prefix* in front."""
+    """The files under the entries *tops* of *root*, read on demand, named with *prefix* in front.
 
-    def __init__(self, root: Path, tops: Iterable[str], prefix: str = "") -> None:
+    With *follow*, a link stands for the file that it points to, as in an installation that uv linked.
+    """
+
+    def __init__(self, root: Path, tops: Iterable[str], prefix: str = "", *, follow: bool = False) -> None:
+        self._follow = follow
         self._root = root
         self._tops = list(tops)
         self._prefix = prefix
@@ -97,7 +101,8 @@ class FolderTree(Mapping[str, File]):
         return {self._prefix + name: name for top in self._tops for name in _walk(self._root, top)}
 
     def __getitem__(self, path: str) -> File:
-        return read_file(self._root / self._names[path])
+        file = self._root / self._names[path]
+        return read_file(file.resolve() if self._follow and file.is_file() else file)
 
     def __contains__(self, path: object) -> bool:
         return path in self._names

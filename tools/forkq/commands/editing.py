@@ -21,7 +21,7 @@ def checkout(session: Session, name: str, folder: Path | None) -> None:
     from forkq.checkout import check_out, default_folder
 
     queue = session.queue
-    with queue.reading() if folder else queue.writing():
+    with queue.reading() if folder and queue.shipped else queue.writing():
         series = queue.series(name)
         folder = (folder or default_folder(series)).absolute()
         check_out(series, folder)

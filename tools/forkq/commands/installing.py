@@ -85,18 +85,23 @@ def apply(session: Session, name: str | None, python: str | None, site: Path | N
 @_target
 def status(session: Session, python: str | None, site: Path | None) -> int:
     """Verify the engine that Python would import; exit 1 on drift."""
-    from forkq.install.verify import verify
+    from forkq.install.verify import is_current, verify
 
     with session.queue.reading() as queue:
         results = [verify(installation) for installation in _find(queue.newest_series(), python, site)]
+        known = {str(series.name): series for series in queue.all_series()}
+        manifests = [result.manifest for result in results if result.manifest]
+        current = {m.series: is_current(m, known[m.series]) for m in manifests if m.series in known}
     data, lines = [], []
     for result in results:
         entry = _described(result.installation, result.manifest)
         drift = [{"path": path, "status": fault} for path, fault in result.drift.items()]
-        data.append(entry | {"state": result.state, "drift": drift})
+        data.append(entry | {"state": result.state, "drift": drift, "current": current.get(entry["series"])})
         origin = f", {entry['series']} ({entry['label']}, by {entry['via']})" if result.manifest else ""
         lines += [f"{result.installation}: {result.state}{origin}", *(f"  {name}" for name in entry["patches"])]
         lines += (f"  {fault}: {path}" for path, fault in result.drift.items())
+        if current.get(entry["series"]) is False:
+            lines.append(f"The queue in {queue.root} has another version of {entry['series']}.")
         if result.drift:
             lines.append(
                 "Keep the edits with `forkq import SERIES --site DIR`; `apply --force` or reinstalling drops them."

@@ -56,7 +56,7 @@ class Importer:
                 raise ForkqError(f"{result.source} changes nothing", "Check that it is the right file.")
             if self.name and self.texts:
                 raise ForkqError("--name names one patch, and the input holds several", "Leave --name out.")
-            name = self.name or patch_name(draft.name_from, self.taken)
+            name = self.name or patch_name(draft.name_from, self.taken, otherwise=draft.header.summary)
             header = draft.header
             if not header.summary:
                 header = replace(header, summary=name.removesuffix(".patch").replace("-", " ").capitalize())

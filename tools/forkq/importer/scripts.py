@@ -71,7 +71,7 @@ def run_script(label: str, text: str, notes: list[str], stack: Stack, options: S
                 break
         run = runs[-1] if written else runs[0]
         changes = scratch.changes(written, notes)
-        events = scratch.events()
+        events = scratch.events() + [("outside", name) for name in scratch.strays()]
     said = f" It said:\n{run.output.replace(str(scratch.site), '{site}')}" if run.output else ""
     if outside := [path for kind, path in events if kind == "outside"]:
         hint = "A series patches one distribution: split the script, and import each part into its own series."
@@ -143,6 +143,8 @@ class _Scratch:
         write_file(self.site / self.dist_info / "METADATA", File(metadata.encode()))
         write_file(folder / "hooks/sitecustomize.py", File(_HOOKS.read_bytes()))
         (folder / "work").mkdir()
+        for top in self.tops:  # for a script that expects to be run in site-packages
+            (folder / "work" / top).symlink_to(self.site / top)
 
     def place(self, path: Path, source: bytes) -> Path:
         """The script where it is, so that it finds the files beside it; a copy if it had to be mended."""
@@ -196,6 +198,11 @@ class _Scratch:
 
     def events(self) -> list[tuple[str, str]]:
         return [(kind, text) for kind, text in map(json.loads, (self.folder / "events").read_bytes().splitlines())]
+
+    def strays(self) -> list[str]:
+        """What it put beside the package, where no patch can."""
+        names = {path.name for path in self.site.glob("[!.]*")} - {*self.tops, self.dist_info}
+        return sorted(name for name in names if not is_litter(name))
 
     def written(self) -> list[str]:
         """The paths that were created, written or removed."""

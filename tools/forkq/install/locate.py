@@ -68,7 +68,7 @@ class Installation:
             else set()
         )
         tops = {name for name in recorded | {top} if name.removesuffix(".py").isidentifier() and name != "__pycache__"}
-        return FolderTree(self.root, sorted(tops), prefix)
+        return FolderTree(self.root, sorted(tops), prefix, follow=True)
 
     def __str__(self) -> str:
         return f"{self.upstream} {self.version or '(no metadata)'} in {self.root}"

@@ -15,7 +15,7 @@ from forkq.fingerprints import fingerprint, read_fingerprints
 from forkq.install import originals as store
 from forkq.install.locate import Installation
 from forkq.install.originals import Originals
-from forkq.install.verify import patched_drift
+from forkq.install.verify import is_current, patched_drift
 from forkq.manifest import Manifest
 from forkq.metadata import Row, read_record, rewrite_metadata, write_record
 from forkq.queue import Series
@@ -106,8 +106,7 @@ def _no_metadata(installation: Installation) -> ForkqError:
 
 
 def _plan_for_wheel(installation: Installation, series: Series, current: Manifest) -> Plan:
-    wanted = Manifest.describe(series.pin, series.patches(), series.queue.kernels(), {}, "wheel")
-    if wanted.label != current.label or patched_drift(installation, current):
+    if not is_current(current, series) or patched_drift(installation, current):
         raise ForkqError(
             f"{installation} came from a forkq wheel ({current.label}), and differs from {series.name}",
             "Build the new wheel with `forkq wheels` and install it, or reinstall upstream's and apply.",

@@ -7,6 +7,7 @@ from forkq.install.locate import Installation
 from forkq.limits import MIB
 from forkq.manifest import Manifest, sha256
 from forkq.metadata import Row, record_hash
+from forkq.queue import Series
 from forkq.transaction import locked
 from forkq.tree import FolderTree, is_litter
 from forkq.upstream import KERNELS
@@ -27,6 +28,11 @@ class Status:
         if self.drift:
             return "drift"
         return "patched" if self.manifest else "stock" if self.installation.dist_info else "unknown"
+
+
+def is_current(manifest: Manifest, series: Series) -> bool:
+    """Whether *manifest* was made from *series* as it is now."""
+    return manifest.label == Manifest.describe(series.pin, series.read()[0], series.queue.kernels(), {}, "").label
 
 
 def verify(installation: Installation) -> Status:

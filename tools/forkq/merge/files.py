@@ -1,6 +1,7 @@
 """Carrying one file's edit to the new release."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from forkq import placement
@@ -161,7 +162,10 @@ def _resolve(path: str, base: list[str], mine: File, theirs: File | None, releas
         and (upstream or not theirs)
         and all(s.root.children or not s.root.body for s in (old, new, upstream) if s)
     )
-    return resolve(old, new, upstream, release) if usable and old and new else Resolution()
+    with suppress(RecursionError):  # generated code can nest deeper than these rules follow
+        if usable and old and new:
+            return resolve(old, new, upstream, release)
+    return Resolution()
 
 
 def _reverted(mine: File, conflicts: Collection[Conflict]) -> list[str]:

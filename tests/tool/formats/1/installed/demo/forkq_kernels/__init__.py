@@ -1,0 +1,1 @@
+"""Carried into each wheel as <package>.forkq_kernels."""

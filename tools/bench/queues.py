@@ -1,0 +1,89 @@
+"""Generated queues for ``bench.tool``. It runs this as a process of its own, so that its own memory stays small."""
+
+import random
+import sys
+import zipfile
+from pathlib import Path
+
+from forkq import syntax
+from forkq.apply import Stack
+from forkq.header import Header
+from forkq.patch import write_patch
+from forkq.pin import SeriesName
+from forkq.pinning import Origin, make_pin, start_series
+from forkq.queue import Queue, Series
+from forkq.text import indentation
+from forkq.tree import Edit, File
+
+FILES = 500
+
+
+def _pinned(queue: Queue, name: str, *wheels: Path) -> Series:
+    return start_series(queue, make_pin(SeriesName.parse(name), Origin(tuple(map(str, wheels))), queue.root))
+
+
+def _add_patches(series: Series, groups: list[list[str]], edits_per_file: int) -> None:
+    """One patch for each group of paths. It adds statements at random places in their functions."""
+    stack: Stack = series.applied()
+    chance = random.Random(0)
+    texts = {}
+    for number, paths in enumerate(groups):
+        edits = []
+        for path in paths:
+            file = stack.tree[path]
+            module = syntax.parse(file.data)
+            functions = (
+                (node for _, node in syntax.definitions(module) if isinstance(node, syntax.Function)) if module else ()
+            )
+            places = sorted({syntax.first_line(s) - 1 for function in functions for s in function.body[1:]})
+            lines = list(file.lines)
+            for place in sorted(chance.sample(places, min(edits_per_file, len(places))), reverse=True):
+                lines.insert(place, f"{indentation(lines[place])}patched_{number} = {place}\n")
+            edits.append(Edit(path, file, File.of(lines, file.mode), path))
+        name = f"generated-{number}.patch"
+        texts[name] = write_patch(str(Header("Generated", author="forkq")), edits)
+        stack.push_text(name, texts[name])
+    series.queue.commit(series.writes(list(texts), texts))
+
+
+def on_vllm(folder: Path, old: str, new: str) -> None:
+    """Ten patches over 50 of the files of 500 lines or more that upstream changed between *old* and *new*."""
+    queue = Queue.create(folder)
+    series, target = _pinned(queue, old), _pinned(queue, new)
+    before, after = series.applied().tree, target.applied().tree
+    changed = [
+        p for p in sorted(before) if p.endswith(".py") and len(before[p].lines) >= 500 and before[p] != after.get(p)
+    ]
+    paths = random.Random(0).sample([path for path in changed if b"\n    def " in before[path].data], 50)
+    _add_patches(series, [paths[start::10] for start in range(10)], 3)
+
+
+def _wheel(folder: Path, version: str) -> Path:
+    """Release 2 puts a line above each file, and changes one in every tenth function."""
+    path = folder / f"big-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for number in range(FILES):
+            factors = [int(version) if i % 10 == 0 else 1 for i in range(30)]
+            functions = (
+                f"def f{i}(x):\n    y = x + {i}\n    z = y * {k}\n    w = z - {i}\n    return w\n\n\n"
+                for i, k in enumerate(factors)
+            )
+            wheel.writestr(f"big/m{number}.py", "import os\n" * (version == "2") + "".join(functions))
+        wheel.writestr(f"big-{version}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: big\nVersion: {version}\n")
+        wheel.writestr(f"big-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+    return path
+
+
+def at_scale(folder: Path, patches: int) -> None:
+    """*patches* one-file patches, spread over the package's 500 files."""
+    queue = Queue.create(folder)
+    series = _pinned(queue, "big/1", _wheel(folder, "1"))
+    _pinned(queue, "big/2", _wheel(folder, "2"))
+    _add_patches(series, [[f"big/m{number % FILES}.py"] for number in range(patches)], 1)
+
+
+if __name__ == "__main__":
+    scratch, old_release, new_release = sys.argv[1:]
+    on_vllm(Path(scratch, "vllm"), old_release, new_release)
+    for size in (100, 1000):
+        at_scale(Path(scratch, str(size)), size)
