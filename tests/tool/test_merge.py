@@ -99,6 +99,13 @@ CERTAIN = {
     "one insertion contains the other": tuple(
         function("a()", *added, "z()") for added in ([], ["m()", "n()"], ["m()"], ["m()", "n()"])
     ),
+    "a decorator above a changed signature": tuple(
+        function("pass", head=head) for head in ("def f(a):", "@mine\ndef f(a):", "def f(a, t):", "@mine\ndef f(a, t):")
+    ),
+    "a header above a changed line": tuple(
+        function(line, head=head)
+        for head, line in (("with a:", "x"), ("with a, m:", "x"), ("with a:", "t"), ("with a, m:", "t"))
+    ),
     "a comment beside it": ("# old\nX = 1\n", "# old\nX = 2\n", "# new\nX = 1\n", "# new\nX = 2\n"),
 }
 # base, the patch's version, upstream's version, whether there is a proposal
@@ -219,6 +226,16 @@ def test_a_function_with_two_heirs_is_a_conflict():
         STAYER + MOVER, STAYER + MOVER.replace("* 2", "* 3"), {PATH: STAYER, "demo/a.py": MOVER, "demo/b.py": MOVER}
     )
     assert carried.status == "conflict"
+
+
+def test_a_conflict_is_shown_in_the_file_that_took_over():
+    rewritten = "".join(f"OTHER_{number} = {number}\n" for number in range(20)) + STAYER[:80].rpartition("\n")[0] + "\n"
+    carried = carry(
+        STAYER + MOVER,
+        STAYER + MOVER.replace("* 2", "* 3"),
+        {"demo/sub/core.py": rewritten + MOVER.replace("* 2", "* 4")},
+    )
+    assert (carried.status, carried.path, len(carried.merge.conflicts)) == ("conflict", "demo/sub/core.py", 1)
 
 
 def test_a_renamed_file():

@@ -111,11 +111,13 @@ def test_abort(two, stopped):
 def test_a_resolution_is_remembered_with_its_edits_to_other_files(two, stopped):
     (stopped / "demo/core.py").write_text(RESOLVED)
     (stopped / "demo/__init__.py").write_text("MOVED = 1\n")
-    two.run("refresh", "--continue")
+    assert "triple.patch now also changes demo/__init__.py" in two.run("refresh", "--continue")
     release(two, "import os\n" + CLASHING, "3.0")
     assert "remembered" in two.run("refresh", "demo/1.0", "--to", "3.0")
     assert two.result(version="3.0") == "import os\n" + RESOLVED + "EXTRA = 1\n"
     assert two.result("demo/__init__.py", "3.0") == "MOVED = 1\n"
+    assert "Forgot 1 resolution" in two.run("refresh", "--forget")
+    two.run("refresh", "demo/1.0", "--to", "3.0", "--dry-run", status=3)
 
 
 def test_one_stop_after_another(two):

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @click.option("--accept", is_flag=True, help="Go on, with the proposals for the files that you left as they were.")
 @click.option("--skip", is_flag=True, help="Go on without the stopped patch.")
 @click.option("--abort", is_flag=True, help="Give the refresh up.")
+@click.option("--forget", is_flag=True, help="Forget the remembered resolutions.")
 def refresh(
     session: Session,
     name: str | None,
@@ -41,23 +42,27 @@ def refresh(
     accept: bool,
     skip: bool,
     abort: bool,
+    forget: bool,
 ) -> int:
     """Carry a series to another release, as a new series.
 
     Without --to, renumber its hunks in place. A patch that conflicts or comes out broken stops the refresh with status
     3, in a git checkout.
     """
-    from forkq.refresh import run
+    from forkq.refresh import memory, run
     from forkq.refresh.renumber import renumber
 
-    actions = (resuming or accept) + skip + abort
+    actions = (resuming or accept) + skip + abort + forget
     if actions > 1 or (actions and (version or wheels or rev or only or dry_run)):
-        raise click.UsageError("--continue, --skip and --abort each stand alone.")
+        raise click.UsageError("--continue, --skip, --abort and --forget each stand alone.")
     if not actions and not name:
         raise click.UsageError("Give a SERIES, or --continue, --skip or --abort.")
     if (not version and (wheels or rev or only)) or (more and not only):
         raise click.UsageError("Name the release with --to VERSION.")
     with session.queue.reading() if dry_run else session.queue.writing() as queue:
+        if forget:
+            session.report({"patches": []}, [f"Forgot {count(memory.forget(queue), 'resolution')}."])
+            return 0
         if abort:
             run.abort(queue)
             session.report({"patches": [], "aborted": True}, ["Gave the refresh up. No series has changed."])
@@ -101,11 +106,15 @@ def _as_json(report: "Report") -> dict[str, Any]:
 
 
 def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
-    for patch in report.patches:
+    names = [patch.name for patch in report.patches]
+    reached = names.index(report.stopped_at) + 1 if report.stopped_at else len(names)
+    for patch in report.patches[:reached]:
         yield f"{patch.status:9} {patch.name}" + (
             ": dropped, upstream has it all" if patch.status == "upstream" else ""
         )
         yield from (f"  {line}" for line in _details(patch, with_proposals=patch.name == report.stopped_at))
+    if ahead := [f"{patch.name} ({patch.status})" for patch in report.patches[reached:]]:
+        yield f"Still ahead: {', '.join(ahead)}"
     yield from report.notes
     if report.written:
         kept = sum(patch.text is not None for patch in report.patches)
@@ -114,7 +123,7 @@ def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
     elif report.checkout:
         yield f"\nStopped at {report.stopped_at}. Edit its files in {shown(report.checkout)}, then run one of:"
         yield "  forkq refresh --continue"
-        if any(patch.proposals for patch in report.patches):
+        if report.patches[reached - 1].proposals:
             yield "  forkq refresh --continue --accept   (takes the proposals above)"
         yield "  forkq refresh --skip                (drops this patch)\n  forkq refresh --abort"
     elif dry_run and report.source != report.target:

@@ -6,7 +6,7 @@ from forkq import syntax
 from forkq.merge import hazards
 from forkq.merge.align import identity
 from forkq.merge.expressions import Clash, ExpressionMerge
-from forkq.merge.outline import BLOCK_FIELDS, Item, reindent, shape
+from forkq.merge.outline import BLOCK_FIELDS, Item, Splice, reindent, shape
 from forkq.merge.plan import Plan, same_code, text_of
 from forkq.text import encode
 
@@ -23,6 +23,10 @@ def modify(plan: Plan, old: Item, new: Item) -> None:
         plan.rule("unchanged but for layout or neighbours")
         plan.vet(hazards.used_by([new]), old, found)
         plan.splices.append(found.source.replace_lines(found.first, found.end, new.text(found.indent)))
+    elif old.is_clause and (parts := _header_parts(old, new, found)) is not None:
+        plan.rule("unchanged but for layout or neighbours")
+        plan.vet(hazards.references(hazards.header_nodes(new)), old, found)
+        plan.splices += parts
     elif identity(old) == "docstring":
         plan.rule("comments and docstrings")  # upstream's wording wins
     else:
@@ -31,6 +35,27 @@ def modify(plan: Plan, old: Item, new: Item) -> None:
         ]
         plan.vet(nodes[1] - nodes[0], old, found)
         _merge_expressions(plan, old, new, found)
+
+
+def _header_parts(old: Item, new: Item, found: Item) -> list[Splice] | None:
+    """A header's decorators and its own lines are each the patch's, if upstream left the edited ones alone."""
+
+    def split(clause: Item) -> tuple[range, range]:
+        line = getattr(clause.node, "lineno", clause.first + 1) - 1
+        return range(clause.first, line), range(line, clause.children[0].start)
+
+    splices = []
+    for parts in zip(split(old), split(new), split(found), strict=True):
+        before, after, theirs = (
+            c.source.lines[part.start : part.stop] for c, part in zip((old, new, found), parts, strict=True)
+        )
+        if before == after:
+            continue
+        if [line.strip() for line in before] != [line.strip() for line in theirs]:
+            return None
+        text = "".join(reindent(line, new.indent, found.indent) for line in after)
+        splices.append(found.source.replace_lines(parts[2].start, parts[2].stop, text))
+    return splices
 
 
 def _merge_expressions(plan: Plan, old: Item, new: Item, found: Item) -> None:

@@ -84,6 +84,13 @@ def _without_file(carried: Carried, release: Release) -> Carried:
         return replace(
             carried, path=min(resolution.files), status="resolved", changes={**resolution.files}, rules=resolution.rules
         )
+    if resolution.files is None and (heir := release.heir(carried.path, before)):
+        there = _merge(
+            replace(carried, path=heir, theirs=release.tree[heir]), before, after, release.tree[heir], release
+        )
+        if there.status == "conflict":
+            return there
+        resolution.files = {path: file for path, file in there.changes.items() if file}
     parts: list[list[str] | Conflict] = [
         Conflict(hunk.old, hunk.new, [], hunk.old_index, hunk.new_index, 0)
         for hunk in make_hunks(before.lines, after.lines)

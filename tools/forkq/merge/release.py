@@ -10,6 +10,7 @@ from forkq.text import encode
 from forkq.tree import File, Tree
 
 _RENAMED = 0.5  # git's threshold
+_RELATED = 0.15
 _PROBES = 16
 
 
@@ -49,10 +50,15 @@ class Release:
             self._renames[path] = found
         return self._renames[path]
 
-    def _most_similar(self, file: File, paths: list[str]) -> str | None:
+    def heir(self, path: str, file: File) -> str | None:
+        """A new file of the same name that has kept less of it: the place to show its conflicts in."""
+        name = "/" + path.rpartition("/")[2]
+        return self._most_similar(file, [p for p in self._new_paths if p.endswith(name) and p in self.tree], _RELATED)
+
+    def _most_similar(self, file: File, paths: list[str], threshold: float = _RENAMED) -> str | None:
         scores = sorted(((similarity(file, self.tree[path]), path) for path in paths), reverse=True)
         tied = len(scores) > 1 and scores[0][0] == scores[1][0]
-        return scores[0][1] if scores and scores[0][0] >= _RENAMED and not tied else None
+        return scores[0][1] if scores and scores[0][0] >= threshold and not tied else None
 
     def _sharing_lines(self, file: File, paths: list[str]) -> list[str]:
         lines = [encode(line) for line in file.lines if len(line.strip()) > 30] or [encode(line) for line in file.lines]

@@ -53,7 +53,7 @@ def _story(carried: Carried, conflict: Conflict, release: Release) -> Iterator[s
         what = "changed" if conflict.theirs and conflict.base else "added" if conflict.theirs else "removed"
         yield f"{where}upstream {what} {count(len(conflict.theirs or conflict.base), 'line')} here"
     near = [line for c in changes for line in conflict.base[max(c.a0 - 1, 0) : c.a1 + 1]]
-    if place := _whereabouts(carried, name if old and not new else None, near, conflict, release):
+    if place := _whereabouts(carried, name, bool(old and not new), near, conflict, release):
         yield f"the code seems to have gone to {place}"
 
 
@@ -62,10 +62,10 @@ def _signature(lines: list[str]) -> str:
 
 
 def _whereabouts(
-    carried: Carried, lost: str | None, lines: list[str], conflict: Conflict, release: Release
+    carried: Carried, name: str | None, lost: bool, lines: list[str], conflict: Conflict, release: Release
 ) -> str | None:
     """A namesake of the lost function, else the one place that newly has the longest line that the patch is about."""
-    if lost and (homes := release.newly_defining(lost.rpartition(".")[2], carried.path)) and len(homes) <= 3:
+    if lost and name and (homes := release.newly_defining(name.rpartition(".")[2], carried.path)) and len(homes) <= 3:
         return " or ".join(homes)
     kept = {line.strip() for line in conflict.theirs}
     probes = sorted(
@@ -80,5 +80,7 @@ def _whereabouts(
             path, file = places[0]
             number = file.data.count(b"\n", 0, file.data.index(probe)) + 1
             function = syntax.owners(file.data).get(number) if path.endswith(".py") else None
+            if (path, function) == (carried.path, name):
+                return None
             return f"{path}:{number}" + (f" ({function})" if function else "")
     return None

@@ -35,6 +35,13 @@ def remember(queue: Queue, stop: Stop, shown: Tree, resolved: Changes) -> Writes
     return files
 
 
+def forget(queue: Queue) -> int:
+    """Remove all of them, and say how many there were."""
+    paths = list(_path(queue, "").parent.glob("*.json"))
+    queue.commit(dict.fromkeys(paths))
+    return len(paths)
+
+
 def reuse(queue: Queue, patch: CarriedPatch, tree: Tree) -> None:
     """Resolve the conflicts of *patch*, which goes on *tree*, that were resolved before."""
     for carried in patch.conflicts:

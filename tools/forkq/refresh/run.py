@@ -68,15 +68,18 @@ def start(
 def resume(queue: Queue, *, skip: bool = False, accept: bool = False) -> Report:
     state = State.load(queue)
     files: Writes = {}
+    notes = []
     if (stop := state.stop) and skip:
         state.skipped.append(stop.patch)
     elif stop and Checkout.exists(stops.folder_of(queue)):
         before, after = stops.read(queue, stop, open_upstream(_pin_of(state), queue.root), accept=accept)
         state.resolved[stop.digest] = (pack(before), pack(after))
         files = memory.remember(queue, stop, Overlay(_tree(before), unpack(stop.shown)), after)
+        notes = [f"{stop.patch} now also changes {p}." for p in after if p not in stop.shown and after[p] != before[p]]
     state.stop = None
     queue.commit(files | state.writes(queue))
-    return _run(queue, state)
+    report = _run(queue, state)
+    return replace(report, notes=notes + report.notes)
 
 
 def abort(queue: Queue) -> None:
@@ -134,14 +137,9 @@ def _run(queue: Queue, state: State, *, dry_run: bool = False) -> Report:
     carrier = Carrier(stacks, Stack(upstream), queue.kernels())
     report = Report(source.name, pin.name, notes=[f"{name}: skipped" for name in state.skipped])
     for step in (step for step in steps.values() if step.name not in state.skipped):
-        patch = _merged(queue, state, carrier, step)
-        if patch.conflicts and not dry_run:
-            carrier.patches.append(patch)
-            break
-        carrier.push(patch)
-    else:
-        carrier.new.require(str(pin.name))
-        carrier.judge()
+        carrier.push(_merged(queue, state, carrier, step))
+    carrier.new.require(str(pin.name))
+    carrier.judge()
     report.patches = [p for p in carrier.patches if p.name in state.only or not state.only or p.status != "clean"]
     if dry_run:
         return report
@@ -152,22 +150,22 @@ def _run(queue: Queue, state: State, *, dry_run: bool = False) -> Report:
     files = target.writes(list(texts), texts, like=None if len(stacks) > 1 else source)
     if not target.exists:
         files |= pin_files(target, pin)
-        report.notes += [f"The pin keeps the overrides of {', '.join(pin.overrides)}: check them."] * bool(
-            pin.overrides
-        )
+        if pin.overrides:
+            report.notes.append(f"The pin keeps the overrides of {', '.join(pin.overrides)}: check them.")
     queue.commit(files | {State.path(queue): None})
     return replace(report, written=True)
 
 
 def _merged(queue: Queue, state: State, carrier: Carrier, step: Step) -> CarriedPatch:
+    patch = carrier.merge(step)
     if resolved := state.resolved.get(_digest(step)):
+        by_rule = {file.path: file for file in patch.files if file.status != "conflict"}
         patch = carrier.merge(step, edits_between(_tree(unpack(resolved[0])), unpack(resolved[1])))
-        patch.files = [
-            file if file.status == "conflict" else replace(file, status="resolved", rules=["by hand"])
-            for file in patch.files
-        ]
-    else:
-        patch = carrier.merge(step)
+        for index, file in enumerate(patch.files):
+            if file.path in by_rule and by_rule[file.path].changes == file.changes:
+                patch.files[index] = by_rule[file.path]
+            elif file.status != "conflict":
+                patch.files[index] = replace(file, status="resolved", rules=["by hand"])
     memory.reuse(queue, patch, carrier.new.tree)
     return patch
 
