@@ -1,8 +1,11 @@
 """Pins of an sdist and of a commit, built through upstream's own back end."""
 
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +26,7 @@ SETUP = code("""
           ext_modules=[Extension("demo._speed", ["csrc/speed.c"])])
 """)
 PROJECT = {"setup.py": SETUP, "csrc/speed.c": SPEED, "src/demo/__init__.py": ""}
+CAN_COMPILE = shutil.which("cc") and Path(sysconfig.get_path("include"), "Python.h").exists()
 FROM_SOURCE = ("--from-source", "--no-build-isolation")
 
 
@@ -35,6 +39,7 @@ def repository(folder, files, tag="v1.0"):
     return folder
 
 
+@pytest.mark.skipif(not CAN_COMPILE, reason="needs a C compiler and Python's headers")
 @pytest.mark.parametrize("source", ["git", "sdist"])
 def test_a_patched_extension(user, tmp_path, source):
     folder = repository(tmp_path / "upstream", PROJECT)

@@ -43,9 +43,12 @@ def forkq(context: click.Context, folder: Path | None) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    gc.disable()  # syntax trees are many small objects without cycles: collecting them doubles the time to parse
+    gc.disable()  # syntax trees are many small objects: collecting them doubles the time to parse
     sys.setrecursionlimit(10_000)  # a long `elif` chain is a deep syntax tree
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    forkq.main(arguments, prog_name="forkq")
+    try:
+        forkq.main(arguments, prog_name="forkq")
+    finally:
+        gc.freeze()  # the collection at exit would walk and free them all, for nothing

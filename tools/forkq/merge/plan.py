@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import takewhile
 
 from forkq.merge import hazards
@@ -21,7 +22,13 @@ class Plan:
         self.rules: list[str] = []
         self.splices: list[Splice] = []
         self.doubts: list[str] = []
-        self.patch_words = set(re.findall(r"\w+", mine.text)) - set(re.findall(r"\w+", base.text))
+
+    @cached_property
+    def patch_words(self) -> set[str]:
+        """The words that the patch brings, less the attributes that upstream had."""
+        return set(re.findall(r"\w+", "".join(set(self.mine.lines) - set(self.base.lines)))) - set(
+            re.findall(r"(?<=self\.)\w+", self.base.text)
+        )
 
     def rule(self, name: str) -> None:
         self.rules.append(name)

@@ -37,6 +37,8 @@ def _summary(edit: Edit) -> FileSummary:
         else "modified"
     )
     functions = list(dict.fromkeys(owner for line, owner in lines if owner and line[1:].strip()))
+    if not (edit.before and edit.after):
+        functions = [name for name in functions if "." not in name]
     added = sum(line[0] == "+" for line, _ in lines)
     return FileSummary(edit.path, change, added, len(lines) - added, functions)
 

@@ -22,8 +22,6 @@ _CLASSES = {
     Token.Name.Function: "f",
     Token.Name.Class: "f",
     Token.Name.Decorator: "f",
-    Token.Generic.Inserted: "s",
-    Token.Generic.Deleted: "k",
 }
 Cell = tuple[str, str, str]  # class, line number, markup
 
@@ -69,13 +67,16 @@ def _section(patch: PatchReview, anchor: str) -> Iterator[str]:
     yield "</table>"
     for excerpt in patch.excerpts:
         yield f'<details open class="{excerpt.kind}"><summary>{escape(excerpt.title)}</summary><table class="diff">'
-        yield '<colgroup><col class="number"><col><col class="number"><col></colgroup>'
+        sides = 2 if any(hunk.old for hunk in excerpt.hunks) else 1  # a new file needs no left side
+        yield "<colgroup>" + '<col class="number"><col>' * sides + "</colgroup>"
         lexer = _lexer(excerpt)
         for hunk in excerpt.hunks:
-            yield f'<tr><td colspan="4" class="hunk">{escape(hunk.section) or "⋯"}</td></tr>'
+            heading = escape(hunk.section) or "⋯"
+            yield f'<tr><td colspan="{2 * sides}" class="hunk">{heading}</td></tr>'
             for row in _rows(hunk, lexer, numbered=excerpt.kind == "patch"):
                 cells = (
-                    f'<td class="number">{number}</td><td class="{kind}">{markup}</td>' for kind, number, markup in row
+                    f'<td class="number">{number}</td><td class="{kind}">{markup}</td>'
+                    for kind, number, markup in list(row)[-sides:]
                 )
                 yield f"<tr>{''.join(cells)}</tr>"
         yield "</table></details>"
@@ -83,7 +84,7 @@ def _section(patch: PatchReview, anchor: str) -> Iterator[str]:
 
 def _lexer(excerpt: Excerpt) -> Lexer:
     try:
-        return get_lexer_for_filename("changes.diff" if excerpt.kind == "interdiff" else excerpt.path)
+        return get_lexer_for_filename("plain.txt" if excerpt.kind == "interdiff" else excerpt.path)
     except ClassNotFound:
         return get_lexer_for_filename("plain.txt")
 
