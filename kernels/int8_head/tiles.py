@@ -28,7 +28,7 @@ PRODUCT = (
 # multiprocessor beat one tile of twice the size: 331 µs against 359 at 128 tokens.
 REPEATED = Tile(64, 128, 128, 8, 3)
 
-# Fewer rows are no faster when there are few candidates, and 10 to 40% slower when there are many.
+# Fewer rows are no faster when there are few candidates, and up to 35% slower when there are many.
 RECOMPUTE = (Tile(16, 64, 128, 4, 4), Tile(32, 64, 128, 8, 4), Tile(64, 64, 128, 8, 3))
 
 
