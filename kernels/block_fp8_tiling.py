@@ -64,8 +64,11 @@ def choose(tokens: int, groups: int, n: int, k: int, block_k: int, rotates: bool
     tile = _tile(tokens, groups * n * k, block_k, rotates)
     steps = triton.cdiv(k, tile.width)
     tiles = groups * triton.cdiv(n, tile.rows) * triton.cdiv(tokens, tile.batch)
-    if tile.slab == 64 and tokens <= 16 and 0.9 * multiprocessors <= tiles <= multiprocessors:
-        return tile._replace(share=steps)  # whole tiles fill the GPU, and need no second launch: 3.2 against 4.2
+    # Whole tiles need no second launch: 3.2 against 4.2 at 4096 × 1024. Not for large weights: one program for each
+    # multiprocessor lands unevenly beside the previous kernel's, and the output projection takes 28.9 for 24.9.
+    small = tile.slab == 64 and tokens <= 16 and groups * n * k <= 16 * 2**20
+    if small and 0.9 * multiprocessors <= tiles <= multiprocessors:
+        return tile._replace(share=steps)
     # Two programs a multiprocessor, of at least 32 KiB of weights each: shorter ones mostly fill their pipelines.
     share = max(triton.cdiv(tiles * steps, 2 * multiprocessors), min(steps, 2**15 // (tile.rows * tile.width)))
     # A program that crosses into the next tile writes twice, which costs more than a little imbalance.

@@ -182,6 +182,11 @@ def test_real_shapes_fill_the_gpu_in_one_wave(multiprocessors, groups, n, k):
     assert 1.75 <= programs / multiprocessors <= 2
 
 
+def test_only_small_weights_take_whole_tiles():
+    small, large = (choose(16, 1, 4096, k, 128, False, 132) for k in (1024, 8192))
+    assert (small.share * small.width, large.share * large.width) == (1024, 8192 / 2)
+
+
 def launches(arch):
     """One launch for each tiling, with the operands that need the most shared memory."""
 
