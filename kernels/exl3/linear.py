@@ -34,8 +34,8 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, dtype: torch.d
 def trellis_rows(target: Target) -> int:
     """Up to how many rows the trellis product beats decoding first.
 
-    On an H200 it takes 50 µs for 256 rows of 4096 × 8192, against 63, and the two tie at 512. The limit for sm_12x
-    is not measured: those GPUs have far less memory bandwidth for their arithmetic, so the scratch costs more.
+    On an H200 it takes 24 µs more than cuBLAS for 256 rows of 4096 × 8192, and decoding first adds 37 at any size.
+    The limit for sm_12x is not measured: with their low memory bandwidth, the scratch costs those GPUs more.
     """
     return 1024 if target.arch >= 120 else 256
 

@@ -77,5 +77,5 @@ def unfold(trellis: Tensor, suh: Tensor, svh: Tensor, codebook: str, out: Tensor
     splits = max(1, min(outputs // BLOCK, 2 * target.processors // (inputs // BLOCK)))
     _unfold[inputs // BLOCK, splits](
         trellis, suh, svh, out, inputs, outputs, trellis.stride(0) // width * TILE, width, codebook,
-        2 if target.arch == 90 else 4, target.arch > 0, num_stages=3,
+        2 if target.arch == 90 else 4, target.arch > 0, num_stages=5 if target.arch == 90 else 3,
     )  # fmt: skip

@@ -73,9 +73,13 @@ def test_generates_the_logits_of_the_decoded_weights(outcome, model):
     assert_logits_match(outcome[model])
 
 
+def test_torch_compile_makes_one_graph_for_every_batch_size(outcome):
+    assert outcome["ranks"][0]["traced"] == {"graphs": 1, "error": 0}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("series", SERIES)
-@pytest.mark.parametrize(("model", "compiled"), [("dense", False), ("moe", False), ("dense", True)])
+@pytest.mark.parametrize(("model", "compiled"), [("dense", False), ("moe", False), ("dense", True), ("moe", True)])
 def test_generates_them_under_cuda_graphs(engines, packs, series, model, compiled):
     arguments = {"compilation_config": {"mode": 3, "cudagraph_capture_sizes": [1, 4]}} if compiled else {}
     result = engines(series).run("exl3:generate", device="cuda", folder=packs[model], **arguments)
@@ -105,3 +109,7 @@ def test_broken_packs_are_refused_with_the_tensors_name(outcome, packs):
     for name, (_, message) in packs["refused"].items():
         for rank in outcome["ranks"]:
             assert message in rank[name], name
+
+
+def test_batch_invariance_is_refused(outcome):
+    assert "cannot honour VLLM_BATCH_INVARIANT" in outcome["ranks"][0]["batch invariant"]

@@ -9,6 +9,7 @@ import torch
 from vllm import ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.models.utils import get_draft_quant_config
 from vllm.models.deepseek_v4 import compressor
@@ -132,7 +133,10 @@ def stock(folder, rank, world_size, init_method):
 
 def on_gpu(folder, inputs, rank, world_size, init_method):
     """The compressors, both output projections and the experts, on the kernels."""
-    with tensor_parallel(rank, world_size, init_method, engine_config(folder)):
+    with (
+        tensor_parallel(rank, world_size, init_method, engine_config(folder)),
+        mock.patch.object(sparse_attn_indexer, "has_deep_gemm", lambda: True),  # the indexer is built, but not run
+    ):
         layers = network(folder, 1)[0].model.layers
         x, shares, ids = (inputs[name].cuda() for name in ("x", "shares", "ids"))
         return {

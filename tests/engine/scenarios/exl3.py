@@ -114,9 +114,9 @@ def load(config, build=initialize_model):
     )
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), no_kernel:
         model = build(config)
-        for parameter in model.parameters():  # whatever the loader passes over stays NaN
+        for name, parameter in model.named_parameters():  # whatever the loader passes over stays NaN
             if parameter.dtype in (torch.float16, torch.bfloat16, torch.float32):
-                parameter.data.masked_fill_(~parameter.isneginf(), torch.nan)  # attention sinks are padded with -inf
+                (parameter.data[:1] if "attn_sink" in name else parameter.data).fill_(torch.nan)  # a sink is padded
         model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
         for module in model.modules():
             if is_exl3(module):
@@ -171,6 +171,30 @@ def experts_error(layer, twin):
     return error(layer.forward_modular(x, shares, ids.int()), expected)
 
 
+def trace(model):
+    """How many graphs torch.compile makes of all EXL3 layers, over two batch sizes, and how far they are off."""
+    layers, graphs = [layer for layer in model.modules() if is_exl3(layer)], []
+
+    def run(inputs):
+        return torch.cat(
+            [layer.quant_method.apply(layer, x, layer.bias) for layer, x in zip(layers, inputs, strict=True)], 1
+        )
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    errors = []
+    with mock.patch.dict(os.environ, TORCH_COMPILE_DISABLE="0"), torch._dynamo.config.patch(disable=False):
+        compiled = torch.compile(run, backend=backend, fullgraph=True, dynamic=True)
+        for rows in (3, 300):
+            inputs = [
+                torch.randn(rows, len(range(*layer.quant_method.shard.inputs[:2]))).bfloat16() for layer in layers
+            ]
+            errors.append(error(compiled(inputs), run(inputs)))
+    return {"graphs": len(graphs), "error": max(errors)}
+
+
 def refusal(action):
     """The message with which a checkpoint is refused."""
     try:
@@ -190,8 +214,12 @@ def on_cpu(generated, sharded, refused):
             for name, (folder, arguments) in sharded.items():
                 model, twin = (load(configure(path, ranks, **arguments)) for path in (folder, folder / "twin"))
                 result[name] = compare(model, twin)
+                if name == "dense":
+                    result["traced"] = trace(model)
             for name, folder in refused.items():
                 result[name] = refusal(lambda folder=folder: load(configure(folder, ranks)))
+        with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
+            result["batch invariant"] = refusal(lambda: configure(first))
         return result
 
     import_once()
