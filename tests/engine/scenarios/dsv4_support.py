@@ -32,6 +32,9 @@ class NoExperts(torch.nn.Module):
     def __init__(self, *_, **__):
         super().__init__()
 
+    def finalize_mega_moe_weights(self):
+        pass
+
 
 def engine_config(folder, drafter=False, **arguments):
     # Registered as classes, they are not inspected in another process, which takes longer than all the rest.
@@ -46,6 +49,7 @@ def engine_config(folder, drafter=False, **arguments):
         "enforce_eager": True,
         "kv_cache_dtype": "fp8",
         "block_size": 256,
+        "kernel_config": {"enable_jit_warmup": False},
         "compilation_config": {"mode": 0, "custom_ops": ["none"]},
         "speculative_config": {"method": "dspark", "num_speculative_tokens": 5} if drafter else None,
     }
