@@ -13,6 +13,7 @@ import vllm.platforms
 vllm.platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
 
 from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel as Int4Kernel  # noqa: E402
+from vllm.utils.torch_utils import async_tensor_h2d  # noqa: E402
 from vllm.v1.attention.backends.cpu_attn import ops  # noqa: E402
 
 
@@ -84,6 +85,8 @@ ops.cpu_attn_reshape_and_cache = write_cache
 ops.cpu_attention_with_kv_cache = attend
 Int4Kernel.process_weights_after_loading = lambda self, layer: None
 Int4Kernel.apply_weights = int4_linear
+if async_tensor_h2d.__defaults__ and async_tensor_h2d.__defaults__[-1] is True:  # 0.23 pins memory without a driver
+    async_tensor_h2d.__defaults__ = (*async_tensor_h2d.__defaults__[:-1], False)
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
 for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):  # looked up at construction up to 0.28

@@ -42,8 +42,7 @@ def qwen(folder, fp8_layers):
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 128,
     }
-    unquantized = {f"{QWEN_MLP}.{name}": {"bits": 16} for name in ("shared_expert_gate", "gate", "experts")}
-    blocks = {"block_name_to_quantize": "model.language_model.layers", "extra_config": unquantized}
+    blocks = {"block_name_to_quantize": "model.language_model.layers.0.self_attn"}  # a CPU has no INT4 experts
     config = {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"}
     config |= {"dtype": "bfloat16", "text_config": text, "quantization_config": QUANTIZATION | blocks}
     folder.mkdir()

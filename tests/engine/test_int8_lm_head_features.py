@@ -1,5 +1,6 @@
 """VLLM_INT8_LM_HEAD beside the engine's other features, on a small random model, in every release."""
 
+import functools
 import json
 
 import pytest
@@ -8,12 +9,14 @@ from safetensors.torch import save_file
 
 from forkq_kernels import int8_head
 from tests.engine import tiny_llama
+from tests.engine.hybrid_checkpoint import QUANTIZATION
 from tests.engine.tiny_llama import HIDDEN, VOCABULARY, without
 
 RELEASES = ["vllm/0.35.0", "vllm/0.28.0", "vllm/0.23.0"]
-NEWEST = RELEASES[0]
+NEWEST, OLDEST = RELEASES[0], RELEASES[-1]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 X = torch.randn(12, HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
+BIAS = torch.linspace(-8, 8, VOCABULARY).bfloat16()
 WAYS = ["layerwise", "bare", "kernel_format", "layerwise"]
 every_release = pytest.mark.parametrize("series", RELEASES)
 
@@ -35,6 +38,12 @@ def models(tmp_path_factory):
     hard[EMBEDDING] = target[EMBEDDING].index_fill(1, torch.tensor(0), 8)
     hard[HEAD][:, 0] = -0.25
     paths["hard"] = tiny_llama.save(root / "hard", hard)
+
+    paths["biased"] = tiny_llama.save(root / "biased", target | {"lm_head.bias": BIAS})
+    gemma = {"architectures": ["GemmaForCausalLM"], "model_type": "gemma", "head_dim": 64}
+    paths["gemma"] = tiny_llama.save(root / "gemma", without(target, HEAD), **gemma)
+    int4_head = QUANTIZATION | {"extra_config": {"lm_head": {"bits": 4}}}
+    paths["int4 head"] = tiny_llama.save(root / "int4", target, quantization_config=int4_head)
 
     drafter = without(tiny_llama.weights(9, layers=1), EMBEDDING)
     drafter = {name.removeprefix("model."): tensor for name, tensor in drafter.items()}
@@ -65,7 +74,7 @@ def update_case(models, kind, switch, ways=WAYS, **arguments):
 @pytest.fixture(scope="module")
 def runs(engines, models):
     """``runs(series)[label]``: all of a release's cases share one import of the engine."""
-    model, done = models["untied", 0], {}
+    model = models["untied", 0]
     everywhere = {
         "off": case("decode", "0", model=model),
         "on": case("decode", "1", model=model),
@@ -81,6 +90,7 @@ def runs(engines, models):
         "update direct": update_case(models, "untied", "1", ["layerwise"] * 2, env={"VLLM_RELOAD_MODE": "direct"}),
         "drafter same": case("speculate", "1", model=model, drafter=models["drafter", "same"]),
         "drafter own": case("speculate", "1", model=model, drafter=models["drafter", "own"]),
+        "biased": case("decode", "1", model=models["biased"]),
         "fp16": case("decode", "1", model=model, dtype="float16"),
         "fp32 head": case("decode", "1", model=model, hf_overrides={"head_dtype": "float32"}),
         "two ranks": case("decode", "1", model=model, tensor_parallel_size=2),
@@ -91,16 +101,13 @@ def runs(engines, models):
         "plugin": case("as_model_from", "1", module="someone_elses.model", model=model),
         "misspelt": case("decode", "yes", model=model),
         "fp32": case("decode", "1", model=model, dtype="float32"),
+        "int4 head": case("decode", "1", model=models["int4 head"], load_format="dummy"),
         "pooling": case("decode", "1", model=model, runner="pooling"),
         "invariant": case("decode", "exact", {"VLLM_BATCH_INVARIANT": "1"}, model=model),
     }
-
-    def run(series):
-        if series not in done:
-            done[series] = engines(series).run_cases(everywhere | (newest if series == NEWEST else {}))
-        return done[series]
-
-    return run
+    oldest = {f"gemma {switch}": case("decode", switch, model=models["gemma"]) for switch in "01"}
+    extra = {NEWEST: newest, OLDEST: oldest}
+    return functools.cache(lambda series: engines(series).run_cases(everywhere | extra.get(series, {})))
 
 
 def error(ours, theirs):
@@ -178,6 +185,16 @@ def test_logits_have_the_configured_dtype(runs, label, dtype):
     assert error(run, runs(NEWEST)["off"].value) < 0.03
 
 
+def test_a_bias_is_added(runs):
+    unbiased = runs(NEWEST)["on"].value["prompt_logits"]
+    assert error(runs(NEWEST)["biased"].value, {"prompt_logits": unbiased.float() + BIAS}) < 0.005
+
+
+def test_a_model_that_projects_with_its_embedding_layer(runs):
+    on, off = runs(OLDEST)["gemma 1"], runs(OLDEST)["gemma 0"]
+    assert 0 < error(on.value, off.value) < 0.012 and "kept, because it is tied" in on.log
+
+
 def test_two_gloo_ranks(runs):
     run = runs(NEWEST)["two ranks"]
     assert run.log.count(f"INT8 lm-head: 512 x {HIDDEN}") == 2
@@ -210,6 +227,7 @@ def test_the_weight_is_kept_for_a_model_that_may_read_it(runs, label, reason):
     [
         ("misspelt", "Invalid value 'yes' for VLLM_INT8_LM_HEAD"),
         ("fp32", "cannot be honoured: --dtype must be bfloat16 or float16"),
+        ("int4 head", "cannot be honoured: the lm_head is not a plain bf16 or fp16 one"),
         ("pooling", "cannot be honoured: a pooling model has no lm_head"),
         ("invariant", "cannot be honoured: VLLM_BATCH_INVARIANT"),
     ],

@@ -13,7 +13,8 @@ PROMPT = list(range(5, 85))  # more rows than one tile, and than exact mode serv
 
 
 def describe_head(model):
-    head = getattr(model.lm_head, "base_layer", model.lm_head)
+    head = model.lm_head if hasattr(model, "lm_head") else model.model.embed_tokens
+    head = getattr(head, "base_layer", head)
     int8 = getattr(head.quant_method, "head", None)
     return {"weight_bytes": head.weight.untyped_storage().nbytes(), "int8": int8 and int8.values.data_ptr()}
 
