@@ -14,6 +14,10 @@ def start(model, **arguments):
 
     defaults = {"max_model_len": 512, "max_num_seqs": 16, "kv_cache_memory_bytes": 256 * 2**20, "seed": 0}
     if current_platform.is_cpu():
+        from vllm.v1.worker.gpu.sample import logprob
+
+        # In Triton's interpreter it takes most of a second for each row of a real vocabulary.
+        logprob.compute_token_logprobs = lambda logits, ids: logits.float().log_softmax(1).gather(1, ids.long())
         with contextlib.suppress(ModuleNotFoundError):  # up to 0.28
             from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
