@@ -4,12 +4,14 @@ TOOL := .venv
 DEV := .venv-dev
 ENGINE := .venv-engine
 FORKQ_COMMAND := $(TOOL)/bin/forkq
+NEWEST_VLLM = $(shell ls series/vllm | sort -V | tail -n 1)
+BENCH ?= int8_head int8_head_engine main_proj wo_projection exl3
 
 .DEFAULT_GOAL := help
 .PHONY: help wheels check refresh test test-engine test-release lint bench bench-gpu
 
 help: ## Show this list
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-13s %s\n", $$1, $$2 }'
 
 wheels: $(TOOL)/.ready ## Build patched wheels into dist/ (SERIES=vllm/0.28.0 ARGS="--platform aarch64")
 	$(FORKQ_COMMAND) wheels $(SERIES) $(ARGS)
@@ -37,6 +39,20 @@ lint: $(DEV)/.ready ## Run ruff and mypy
 bench: $(DEV)/.ready ## Time the commands
 	$(DEV)/bin/python -m bench.tool $(ARGS)
 
+# -P keeps kernels/ off the path, where it would hide the package of that name that Transformers imports.
+bench-gpu: ## Time the kernels beside their peers (BENCH=exl3; GPU_PYTHON=python3 uses an engine that you installed)
+ifndef GPU_PYTHON
+	@nvidia-smi -L 2>/dev/null || { echo "make bench-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	$(MAKE) $(ENGINE)/.ready
+	$(DEV)/bin/forkq wheels vllm --out $(ENGINE)/dist
+	$(DEV)/bin/uv pip install --quiet --python $(ENGINE) --no-deps --reinstall --target $(ENGINE)/bench \
+		$(ENGINE)/dist/vllm-$(NEWEST_VLLM)+*.whl
+endif
+	status=0; for name in $(BENCH); do \
+		PYTHONPATH=tools$(if $(GPU_PYTHON),$${PYTHONPATH:+:$$PYTHONPATH},:$(ENGINE)/bench) \
+		$(or $(GPU_PYTHON),$(ENGINE)/bin/python) -P -m bench.$$name || status=1; \
+	done; exit $$status
+
 $(TOOL)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(TOOL)
 	$(TOOL)/bin/pip install --quiet --editable .
@@ -50,6 +66,6 @@ $(DEV)/.ready: pyproject.toml
 # The dependencies of the newest pinned vLLM, without vLLM: the tests install each engine from its built wheel.
 $(ENGINE)/.ready: tests/engine/requirements.txt $(wildcard series/vllm/*/pin.toml) | $(DEV)/.ready
 	$(DEV)/bin/uv venv --quiet --allow-existing --python $(DEV)/bin/python $(ENGINE)
-	$(DEV)/bin/uv pip install --quiet --python $(ENGINE) -r $< vllm==$$(ls series/vllm | sort -V | tail -n 1)
+	$(DEV)/bin/uv pip install --quiet --python $(ENGINE) -r $< vllm==$(NEWEST_VLLM)
 	$(DEV)/bin/uv pip uninstall --quiet --python $(ENGINE) vllm
 	touch $@

@@ -1,1 +1,1 @@
-"""Benchmarks. Run one with ``python -m bench.<name>``, with ``tools`` on the path."""
+"""Benchmarks. Run one with ``python -P -m bench.<name>``, with ``tools`` on the path."""

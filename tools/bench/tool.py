@@ -27,7 +27,7 @@ def shipped(scratch: Path) -> Rows:
     stock = json.loads(subprocess.check_output([*build, "--json"]))["wheels"][0]["upstream"]
     yield "forkq --help", median(python_module("forkq", "--help"))
     yield "forkq check", median(forkq(ROOT, "check", SERIES))
-    yield "forkq wheels", median(build)
+    yield "forkq wheels", median(build, before=lambda: shutil.rmtree(scratch / "dist"))
     unpack = run(python_module("wheel", "unpack", stock, "--dest", scratch / "unpacked"))
     pack = run(python_module("wheel", "pack", *(scratch / "unpacked").iterdir(), "--dest-dir", scratch / "dist"))
     total = Cost(

@@ -2,8 +2,10 @@
 
 import gc
 import io
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -50,5 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         forkq.main(arguments, prog_name="forkq")
-    finally:
-        gc.freeze()  # the collection at exit would walk and free them all, for nothing
+    except SystemExit as end:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(int(end.code or 0))  # freeing them one by one would add a tenth to the time

@@ -181,7 +181,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A stream that becomes *path* when the block ends well, for one large file. The caller holds a lock."""
     staged = _staged(path)
     try:
-        with staged.open("wb") as stream:
+        with staged.open("wb", buffering=2**20) as stream:
             yield stream
         staged.replace(path)
     finally:

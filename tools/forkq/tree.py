@@ -16,6 +16,7 @@ _LITTER = re.compile(
     r"(^|/)(__pycache__|\.git|\.pc|\.ipynb_checkpoints|\.\w+_cache)/|(^|/)(\.DS_Store|\.#[^/]*)$"
     r"|(\.(orig|bak|backup)([-._][^/]*)?(?<!\.py)|\.(rej|pyc|pyo|swp|old|forkq-new)|~)$"
 )
+_ESCAPES = re.compile(r"/(|\.|\.\.|\.[gG][iI][tT])/|[\x00-\x1f\\]")
 
 
 @dataclass(frozen=True)
@@ -153,9 +154,7 @@ def is_litter(path: str) -> bool:
 
 def is_inside(path: str) -> bool:
     """Whether the relative *path* stays in its tree, and out of a repository's own folder."""
-    if re.search(r"[\x00-\x1f\\]|^[A-Za-z]:", path):
-        return False
-    return all(part not in ("", ".", "..") and part.lower() != ".git" for part in path.split("/"))
+    return path[1:2] != ":" and _ESCAPES.search(f"/{path}/") is None
 
 
 def parents(path: str) -> Iterator[str]:

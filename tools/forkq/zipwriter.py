@@ -33,8 +33,9 @@ def copy_member(archive: zipfile.ZipFile, name: str, source: BinaryIO, member: z
     entry.compress_size, entry.file_size = member.compress_size, member.file_size
     target = archive.fp
     assert target is not None
-    entry.header_offset = target.tell()
-    target.write(entry.FileHeader())
+    entry.header_offset = archive.start_dir
+    header = entry.FileHeader()
+    target.write(header)
     left = member.compress_size
     while left and (chunk := source.read(min(left, MIB))):
         target.write(chunk)
@@ -43,4 +44,4 @@ def copy_member(archive: zipfile.ZipFile, name: str, source: BinaryIO, member: z
         raise ForkqError(f"the member {member.filename} of upstream's wheel is damaged", "Get the wheel again.")
     archive.filelist.append(entry)
     archive.NameToInfo[name] = entry
-    archive.start_dir = target.tell()
+    archive.start_dir += len(header) + member.compress_size

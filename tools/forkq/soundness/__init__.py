@@ -19,6 +19,7 @@ from forkq.soundness.names import check_names
 from forkq.soundness.references import check_references
 from forkq.text import encode
 from forkq.tree import Edit, File, Overlay, Tree
+from forkq.upstream import KERNELS
 
 __all__ = ["Finding", "examine", "explain", "problems_of"]
 
@@ -91,25 +92,32 @@ def _suspect_lines(edits: Iterable[Edit], sound: dict[str, Edit], modules: Modul
             removed.append((stem, stem))
         if edit.path not in sound or not edit.after:
             continue
+        if f"/{KERNELS}/" in edit.path:  # ordinary code, which has a type checker for its calls
+            suspects[edit.path] = set(_mentions(edit.after, ["import "]))
+            continue
         changes = compare(old, new)
         lines = suspects[edit.path] = {n + 1 for c in changes for n in range(c.b0, max(c.b1, c.b0 + 1))}
         gone = "".join(line for change in changes for line in old[change.a0 : change.a1])
         names = set(re.findall(r"^(?:(?:async def|def|class) )?(\w+) *[(:=]", gone, re.MULTILINE))
         removed += ((stem, name) for name in names - modules.bindings(edit.path).keys())
         module = syntax.parse(edit.after.data) if edit.before else None
+        known = "".join(old)
         for name, node in syntax.definitions(module) if module else ():
             if isinstance(node, syntax.Function) and lines.intersection(range(node.lineno, node.body[0].lineno)):
-                reshaped.add(name.removesuffix(".__init__").rpartition(".")[2])
+                called = name.removesuffix(".__init__").rpartition(".")[2]
+                reshaped.update([called] if called in known else [])  # only the patch calls a new one
     for path in suspects if reshaped else ():
-        for number, line in enumerate(modules.tree[path].lines, 1):
-            if "(" in line and not reshaped.isdisjoint(re.findall(r"(\w+)\(", line)):
-                suspects[path].add(number)
+        suspects[path].update(_mentions(modules.tree[path], [f"{name}(" for name in reshaped]))
     for stem, name in removed:
         for path, data in modules.sources.items():
             if encode(name) in data and encode(stem) in data:
-                mentions = (number for number, line in enumerate(modules.tree[path].lines, 1) if name in line)
-                suspects.setdefault(path, set()).update(mentions)
+                suspects.setdefault(path, set()).update(_mentions(modules.tree[path], [name]))
     return suspects
+
+
+def _mentions(file: File, words: Iterable[str]) -> list[int]:
+    present = [word for word in words if encode(word) in file.data]
+    return [number for word in present for number, line in enumerate(file.lines, 1) if word in line]
 
 
 def _new_reference_findings(before: Modules, after: Modules, path: str, source: str, lines: set[int]) -> list[Finding]:

@@ -4,13 +4,14 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from forkq import syntax
-from forkq.text import encode
+from forkq.text import decode, encode
 from forkq.tree import Tree, parents
 
 _DYNAMIC = re.compile(rb"(globals|vars|locals)\(\)(\.update|\.setdefault|\[[^]]*\] *=[^=])|sys\.modules\[|\bexec\(")
+_TOP_LEVEL = re.compile(rb"\n(?:(?:async def|def|class) (\w+)|(\w+) *(?::[^=\n]*)?=)")
 _MAX_HOPS = 8
 
 
@@ -55,6 +56,11 @@ class Modules:
         unbuilt_extension = not self.built and module.rpartition(".")[2].startswith("_")
         return self._stem(module) in self._files or unbuilt_extension
 
+    @cached_property
+    def module_names(self) -> set[str]:
+        """The last part of every module's name."""
+        return {stem.rpartition("/")[2] for stem in self._files}
+
     def source(self, module: str) -> str | None:
         return self._files.get(self._stem(module))
 
@@ -78,12 +84,8 @@ class Modules:
             return True
         if not (path := self.source(module)):  # compiled modules may hold anything, namespaces only modules
             return not any(other.startswith(f"{self._stem(module)}/") for other in self._files)
-        data, word = self.tree[path].data, encode(name)
-        if (
-            _defines(data, name)
-            or _DYNAMIC.search(data)
-            or re.search(rb"\bglobal\b.*\b%s\b|\b%s :=" % (word, word), data)
-        ):
+        data = self.tree[path].data
+        if _defines(data, name) or name in _rebound(data) or _is_dynamic(data):
             return True
         if not (parsed := syntax.parse(data)):
             return True
@@ -104,7 +106,7 @@ class Modules:
         """What ``module.name`` certainly is: a definition, or a module's name."""
         path = self.source(module)
         if path and name in self.bindings(path):
-            rebound = re.search(rb"\bglobal\b.*\b%s\b" % encode(name), self.tree[path].data)
+            rebound = name in _rebound(self.tree[path].data)
             return None if rebound else self.bound(path, name, self.bindings(path)[name], hops)
         if self.exists(f"{module}.{name}"):
             return f"{module}.{name}"
@@ -150,8 +152,27 @@ class Modules:
 
 def _defines(data: bytes, name: str) -> bool:
     """A quick look for a top-level definition, which spares parsing most modules."""
-    word = encode(name)
-    return re.search(rb"\n(?:(?:async def|def|class) %s\b|%s *(?::[^=\n]*)?=)" % (word, word), b"\n" + data) is not None
+    return encode(name) in _top_level_names(data)
+
+
+@lru_cache(maxsize=1024)
+def _top_level_names(data: bytes) -> set[bytes]:
+    return {function or variable for function, variable in _TOP_LEVEL.findall(b"\n" + data)}
+
+
+@lru_cache(maxsize=1024)
+def _rebound(data: bytes) -> frozenset[str]:
+    """Names that a ``global`` statement or a ``:=`` may bind, out of sight of the module's own statements."""
+    lines = re.findall(rb"global [\w, ]+", data) + (re.findall(rb"(?<!\w)\w+(?= :=)", data) if b" :=" in data else [])
+    return frozenset(re.findall(r"\w+", decode(b" ".join(lines))))
+
+
+@lru_cache(maxsize=1024)
+def _is_dynamic(data: bytes) -> bool:
+    return (
+        any(word in data for word in (b"globals()", b"vars()", b"locals()", b"sys.modules[", b"exec("))
+        and _DYNAMIC.search(data) is not None
+    )
 
 
 def _inside(block: ast.stmt) -> Iterator[ast.stmt]:

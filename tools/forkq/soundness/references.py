@@ -9,10 +9,12 @@ from forkq import syntax
 from forkq.soundness import signatures
 from forkq.soundness.finding import Finding
 from forkq.soundness.modules import Modules, Symbol
+from forkq.text import decode
 from forkq.upstream import KERNELS
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _EXPRESSION_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_LEAVES = (ast.Name, ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
 _CATCHES_IMPORT = re.compile(r"\b(ImportError|ModuleNotFoundError|Exception|BaseException)\b")
 
 
@@ -27,6 +29,7 @@ class _Walker:
         self.path = path
         self.lines = lines
         self.source = modules.tree[path].data
+        self.aliases = set(re.findall(r" as (\w+)", decode(self.source)))
         self.scopes: dict[ast.AST, dict[str, list[ast.AST]]] = {}
 
     def wanted(self, node: ast.AST) -> bool:
@@ -44,7 +47,7 @@ class _Walker:
             yield from self.call(node, around)
         inside = (*around, node)
         for child in ast.iter_child_nodes(node):
-            if not isinstance(child, ast.Name | ast.Constant | ast.expr_context) and self.wanted(child):
+            if not isinstance(child, _LEAVES) and self.wanted(child):
                 yield from self.walk(child, inside)
 
     def imports(self, node: ast.Import | ast.ImportFrom, around: tuple[ast.AST, ...]) -> Iterator[Finding]:
@@ -67,8 +70,8 @@ class _Walker:
                 yield Finding("import", name, self.path, line, message, depends_on=module, warning=optional)
 
     def attribute(self, node: ast.Attribute, around: tuple[ast.AST, ...]) -> Iterator[Finding]:
-        module = self.resolve(node.value, around)
-        if isinstance(module, str) and not self.modules.provides(module, node.attr, typing=True):
+        module = self.module(node.value, around)
+        if module and not self.modules.provides(module, node.attr, typing=True):
             word = re.escape(node.attr.encode())
             if not re.search(rb"attr\([^)]*[\"']%s[\"']|\.%s *=[^=]" % (word, word), self.source):
                 message = f"{module} has no attribute {node.attr}"
@@ -96,10 +99,16 @@ class _Walker:
             return signatures.method_of(self.modules, owner, function.attr)
         return None
 
+    def module(self, node: ast.expr, around: tuple[ast.AST, ...]) -> str | None:
+        """The module that *node* is. Its name mostly shows that it is none, which spares following it."""
+        name = getattr(node, "id", None) or getattr(node, "attr", "")
+        found = self.resolve(node, around) if name in self.modules.module_names or name in self.aliases else None
+        return found if isinstance(found, str) else None
+
     def resolve(self, node: ast.expr, around: tuple[ast.AST, ...]) -> Symbol | str | None:
         if isinstance(node, ast.Attribute):
-            module = self.resolve(node.value, around)
-            return self.modules.member(module, node.attr) if isinstance(module, str) else None
+            module = self.module(node.value, around)
+            return self.modules.member(module, node.attr) if module else None
         if not isinstance(node, ast.Name):
             return None
         for scope in reversed(around):

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from forkq import syntax
 from forkq.soundness.modules import Modules, Symbol
@@ -35,7 +36,7 @@ def callable_of(modules: Modules, symbol: Symbol) -> Callable | None:
 def method_of(modules: Modules, owner: Symbol, name: str, *, inherited: bool = False) -> Callable | None:
     """The method *name* of class *owner*, or with *inherited* of its base."""
     for depth, symbol in enumerate(_lineage(modules, owner)):
-        if symbol is None or re.search(rb"\.%s *(:[^=\n]*)?=[^=]" % name.encode(), modules.tree[symbol.path].data):
+        if symbol is None or name.encode() in _assigned(modules.tree[symbol.path].data):
             return None
         if inherited and not depth:
             continue
@@ -48,6 +49,12 @@ def method_of(modules: Modules, owner: Symbol, name: str, *, inherited: bool = F
         if symbol.node.decorator_list and name.startswith("__"):  # a decorator may write it
             return None
     return None
+
+
+@lru_cache(maxsize=256)
+def _assigned(source: bytes) -> set[bytes]:
+    """Attributes that are set somewhere, and so may hide a method."""
+    return set(re.findall(rb"\.(\w+) *(?::[^=\n]*)?=[^=]", source))
 
 
 def _lineage(modules: Modules, owner: Symbol) -> Iterator[Symbol | None]:
