@@ -16,7 +16,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     queue = arguments[:2] if arguments[:1] == ["-C"] else []
     command = [*queue, "refresh", *arguments[len(queue) :]]
-    if sys.version_info >= (3, 11) and all(map(find_spec, NEEDED)):  # noqa: UP036
+    if sys.version_info >= (3, 11) and all(map(find_spec, NEEDED)):
         from forkq.cli import main as forkq
 
         return forkq(command)

@@ -108,6 +108,14 @@ class WheelTree(ZipTree):
         return self.read(member).data if member else b""
 
 
+def identical_paths(a: Tree, b: Tree) -> set[str]:
+    """Paths whose files are known to be the same in both trees, without unpacking them."""
+    if not (isinstance(a, ZipTree) and isinstance(b, ZipTree)):
+        return set()
+    ours, theirs = ({(path, m.CRC, m.file_size) for path, m in tree.paths.items()} for tree in (a, b))
+    return {path for path, _, _ in ours & theirs}
+
+
 def source_tree(file: Path, label: str) -> Tree:
     """An sdist or a git snapshot, without the one folder that it wraps its files in."""
     with file.open("rb") as stream:

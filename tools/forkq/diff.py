@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 from typing import NamedTuple
 
 from forkq.text import indentation
@@ -80,8 +81,13 @@ def gaps(pairs: Sequence[tuple[int, int]], a_size: int, b_size: int) -> list[Cha
     return result
 
 
-def compare(a: Sequence[str], b: Sequence[str]) -> list[Change]:
+def compare(a: Sequence[str], b: Sequence[str]) -> Sequence[Change]:
     """The changes from lines *a* to lines *b*, each slid to where a reader would put it."""
+    return _compare(tuple(a), tuple(b))
+
+
+@lru_cache(maxsize=256)  # merging, writing and checking a file each ask for the same diff
+def _compare(a: Sequence[str], b: Sequence[str]) -> Sequence[Change]:
     found = gaps(matches(a, b), len(a), len(b))
     result: list[Change] = []
     for index, change in enumerate(found):
@@ -120,11 +126,6 @@ def _seam(lines: Sequence[str], index: int) -> int:
     before_blank = index < len(lines) and not lines[index].strip()
     closes = following.lstrip().startswith((")", "]", "}", "else:", "elif ", "except", "finally:"))
     return len(indentation(following)) + 8 * closes + (1 if before_blank else 0 if after_blank else 2)
-
-
-def added_lines(a: Sequence[str], b: Sequence[str]) -> set[int]:
-    """The numbers, from 1, of the lines of *b* that are new."""
-    return {number + 1 for change in compare(a, b) for number in range(change.b0, change.b1)}
 
 
 def similarity(a: File, b: File) -> float:

@@ -201,13 +201,6 @@ class Repository:
         settings = {key: value for key, _, value in (word.partition("\n") for word in words)}
         return {path: settings.get(f"{key[:-5]}.url", "") for key, path in settings.items() if key.endswith(".path")}
 
-    def user(self) -> str:
-        """The user's name and address; empty if git has none."""
-        name, address = (
-            decode(self.call("config", f"user.{key}", as_user=True).stdout).strip() for key in ("name", "email")
-        )
-        return f"{name} <{address}>" if name and address else name
-
 
 def _data(data: bytes) -> list[bytes]:
     return [f"data {len(data)}\n".encode(), data, b"\n"]

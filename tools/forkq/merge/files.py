@@ -70,9 +70,7 @@ def _whole_file_conflict(carried: Carried, reason: str) -> Carried:
     before, after, theirs = (
         file.lines if file else [] for file in (carried.edit.before, carried.edit.after, carried.theirs)
     )
-    return replace(
-        carried, merge=Merge([Conflict(before, after, theirs, 0, 0, 0)]), reasons=[(range(len(after)), reason)]
-    )
+    return replace(carried, merge=Merge([Conflict(before, after, theirs, 0)]), reasons=[(range(len(after)), reason)])
 
 
 def _without_file(carried: Carried, release: Release) -> Carried:
@@ -92,12 +90,11 @@ def _without_file(carried: Carried, release: Release) -> Carried:
             return there
         resolution.files = {path: file for path, file in there.changes.items() if file}
     parts: list[list[str] | Conflict] = [
-        Conflict(hunk.old, hunk.new, [], hunk.old_index, hunk.new_index, 0)
-        for hunk in make_hunks(before.lines, after.lines)
+        Conflict(hunk.old, hunk.new, [], hunk.new_index) for hunk in make_hunks(before.lines, after.lines)
     ]
     proposal: Changes | None = {**resolution.files, carried.path: None} if resolution.files else None
     return replace(
-        carried, merge=Merge(parts or [Conflict([], [], [], 0, 0, 0)]), reasons=resolution.trouble, proposal=proposal
+        carried, merge=Merge(parts or [Conflict([], [], [], 0)]), reasons=resolution.trouble, proposal=proposal
     )
 
 

@@ -10,14 +10,12 @@ MARKERS = ("<<<<<<< upstream\n", "||||||| before the patch\n", "=======\n", ">>>
 
 @dataclass(frozen=True)
 class Conflict:
-    """Three versions of one stretch. The numbers count the lines above it in each version."""
+    """Three versions of one stretch. *my_start* counts the lines above it in mine."""
 
     base: list[str]
     mine: list[str]
     theirs: list[str]
-    start: int
     my_start: int
-    their_start: int
 
     @property
     def my_lines(self) -> range:
@@ -73,7 +71,7 @@ def merge_lines(base: Sequence[str], mine: Sequence[str], theirs: Sequence[str])
             list(theirs[starts[1] : end + growth[1]]),
         )
         parts.append(list(base[position:start]))
-        parts.append(their if my in (old, their) else my if their == old else Conflict(old, my, their, start, *starts))
+        parts.append(their if my in (old, their) else my if their == old else Conflict(old, my, their, starts[0]))
         absorbed += my == their
         position = end
     return Merge([*parts, list(base[position:])], absorbed)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Container, Iterator
 from functools import cached_property
 
 from forkq.diff import similarity
@@ -17,8 +18,9 @@ _PROBES = 16
 class Release:
     """*old* is upstream before. *tree* is upstream after, with the patches carried so far; it changes as they are."""
 
-    def __init__(self, old: Tree, tree: Tree) -> None:
+    def __init__(self, old: Tree, tree: Tree, unchanged: Container[str] = ()) -> None:
         self.old, self.tree = old, tree
+        self._unchanged = unchanged  # nothing can have moved into these
         self._renames: dict[str, str] = {}
         self._sources: dict[str, Source | None] = {}
 
@@ -69,16 +71,16 @@ class Release:
 
     @cached_property
     def _definitions(self) -> dict[bytes, list[str]]:
-        """Name to the files that define it. It takes half a second, so it waits until code has moved."""
+        """Name to the changed files that define it. Reading them is slow, so it waits until code has moved."""
         index: dict[bytes, list[str]] = {}
         pattern = re.compile(rb"\n(?: *(?:async def|def|class) (\w+)|(\w+)(?::[^=\n]+)? = )")
-        for path in self.tree:
-            if path.endswith(".py"):
-                for name in {
-                    function or variable for function, variable in pattern.findall(b"\n" + self.tree[path].data)
-                }:
-                    index.setdefault(name, []).append(path)
+        for path in self._changed_python():
+            for name in {function or variable for function, variable in pattern.findall(b"\n" + self.tree[path].data)}:
+                index.setdefault(name, []).append(path)
         return index
+
+    def _changed_python(self) -> Iterator[str]:
+        return (path for path in self.tree if path.endswith(".py") and path not in self._unchanged)
 
     def newly_defining(self, name: str, besides: str) -> list[str]:
         """The files that define *name* in this release and did not in the old one."""
@@ -88,5 +90,5 @@ class Release:
 
     def newly_holding(self, text: bytes) -> list[str]:
         """The Python files that have *text* in this release and did not in the old one."""
-        paths = (path for path in self.tree if path.endswith(".py") and text in self.tree[path].data)
+        paths = (path for path in self._changed_python() if text in self.tree[path].data)
         return [path for path in paths if path not in self.old or text not in self.old[path].data]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from forkq.apply import Stack, Step, respell
+from forkq.archive import identical_paths
 from forkq.errors import Problem, failures
 from forkq.merge.files import Carried, carry_edit
 from forkq.merge.release import Release
@@ -50,7 +51,8 @@ class Carrier:
         self.old, self.new, self.kernels = old, new, kernels
         self.patches: list[CarriedPatch] = []
         self._working = Overlay(new.tree)
-        self._release = Release(old[0].upstream.tree, self._working)
+        before = old[0].upstream.tree
+        self._release = Release(before, self._working, identical_paths(before, new.upstream.tree))
 
     def merge(self, step: Step, edits: Iterable[Edit] | None = None) -> CarriedPatch:
         """What *step*, or *edits* in its place, would become. Nothing is pushed yet."""
