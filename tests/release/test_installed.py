@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tool.support import ROOT, git
+from tests.tool.support import ROOT, git, invoke
 
 NOT_RUN = {"make test": "CI runs it", "VLLM_INT8_LM_HEAD=1 vllm serve": "it needs a GPU; tests/engine covers it"}
 
@@ -71,3 +71,16 @@ def test_installed_outside_the_checkout(clone, scratch, source):
     assert status["label"] in built["path"]
     shell("mkdir team && cd team && forkq init --bundled && forkq wheels sglang", elsewhere, venv)
     assert [path.name for path in (elsewhere / "team/dist").iterdir()] == [Path(built["path"]).name]
+
+
+def test_applying_from_a_temporary_install_as_the_dockerfile_does(clone, scratch):
+    venv = scratch / "venv"
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    stock = json.loads(invoke("-C", clone, "wheels", "sglang", "--json").stdout)["wheels"][0]["upstream"]
+    script = f"""
+        pip install -q --no-deps --no-compile {stock}
+        pip wheel -q --no-deps -w vendor {clone}
+        python3 -m pip install -q --target tool vendor/forkq-*.whl
+        PYTHONPATH=tool python3 -m forkq -C {clone} apply
+    """
+    assert "Applied: sglang" in shell(script, scratch, venv)

@@ -177,5 +177,14 @@ def test_importing_twice_is_refused(demo):
     assert "already, as more.patch" in demo.refused("import", "demo/1.0", appended)
 
 
+def test_the_same_change_in_another_place_is_no_repeat(user):
+    twins = "".join(f"def {name}():\n    x = 1\n    y = 2\n    return x\n" for name in "ab")
+    once, twice = twins.replace("y = 2", "y = 3", 1), twins.replace("y = 2", "y = 3")
+    user.pin(files={"demo/core.py": twins})
+    for before, after in ((twins, once), (once, twice)):
+        user.run("import", "demo/1.0", "-", stdin=diff("demo/core.py", before, after))
+    assert user.result() == twice
+
+
 def test_an_unsound_patch_comes_in_with_a_word(demo):
     assert "undefined name y" in demo.run("import", "demo/1.0", "-", stdin=diff("demo/core.py", CORE, CORE + "x = y\n"))

@@ -97,6 +97,15 @@ def test_continue(two, stopped, git_commands):
     assert "no refresh is in progress" in two.refused("refresh", "--continue")
 
 
+def test_a_resolution_that_no_patch_can_hold_may_be_mended(two, stopped):
+    (stopped / "demo/core.py").write_text(RESOLVED)
+    (stopped / "demo/blob.bin").write_bytes(b"\0")
+    assert "binary file" in two.run("refresh", "--continue", status=1)
+    (stopped / "demo/blob.bin").unlink()
+    two.run("refresh", "--continue")
+    assert two.result(version="2.0") == RESOLVED + "EXTRA = 1\n"
+
+
 def test_skip(two, stopped):
     assert "triple.patch: skipped" in two.run("refresh", "--skip")
     assert two.result(version="2.0") == CLASHING + "EXTRA = 1\n"

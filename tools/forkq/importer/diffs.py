@@ -14,6 +14,7 @@ from forkq.importer.recount import NOWHERE, UNSIGNED, cut_off, recount
 from forkq.importer.transport import unwrap
 from forkq.importer.whitespace import restore_whitespace
 from forkq.patch import FileDiff, Patch
+from forkq.placement import occurrences
 from forkq.reader import parse
 from forkq.tree import Edit, is_litter
 
@@ -81,7 +82,8 @@ def _reachable(patch: Patch, stack: Stack, notes: list[str], *, drop_native: boo
 
 
 def _edits(patch: Patch, shortfall: tuple[int, int], stack: Stack, notes: list[str]) -> list[Edit]:
-    if twin := next((step for step in stack.steps if _substance(step.patch) == _substance(patch)), None):
+    twins = (step for step in stack.steps if _substance(step.patch) == _substance(patch))
+    if _is_present(patch, stack) and (twin := next(twins, None)):
         raise ForkqError(
             f"{patch.name} is in the series already, as {twin.name}", "To change it, use `forkq checkout`."
         )
@@ -103,6 +105,12 @@ def _edits(patch: Patch, shortfall: tuple[int, int], stack: Stack, notes: list[s
         hint = f"forkq {UNSIGNED}. If they are the ends of wrapped lines, join them." if UNSIGNED in notes else None
         raise ForkqError(f"{patch.name} does not apply to {stack.upstream.pin.name}", hint, failed)
     return trial.edits()
+
+
+def _is_present(patch: Patch, stack: Stack) -> bool:
+    """Whether what it would leave is there already. A patch that only appends would apply a second time."""
+    files = [(diff, stack.tree.get(diff.path)) for diff in patch.files if diff.new]
+    return all(file and all(occurrences(file.lines, hunk.reversed()) for hunk in diff.hunks) for diff, file in files)
 
 
 def _substance(patch: Patch) -> list[tuple[str, list[str], list[str]]]:

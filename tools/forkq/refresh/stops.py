@@ -1,7 +1,6 @@
 """The git checkout in which a person finishes a patch that conflicts or is broken."""
 
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from forkq import checkout as checkouts
@@ -9,6 +8,7 @@ from forkq.apply import Stack
 from forkq.checkout import Checkout
 from forkq.errors import ForkqError
 from forkq.merge.lines import has_markers, merge_lines
+from forkq.patch import edits_between, write_patch
 from forkq.queue import Queue
 from forkq.refresh.carry import CarriedPatch
 from forkq.refresh.memory import conflict_key
@@ -65,15 +65,7 @@ def read(queue: Queue, stop: Stop, upstream: Upstream, *, accept: bool) -> tuple
     if accept:
         _accept(stop, before, after)
     after |= {path: None for path in stop.keys if (file := after[path]) and not file.data.strip()}
-    _require_resolved(
-        folder,
-        stop,
-        (
-            p
-            for p, file in after.items()
-            if file and has_markers(file.lines) and not has_markers((before[p] or File(b"")).lines)
-        ),
-    )
+    _require_resolved(folder, stop, before, after)
     return before, after
 
 
@@ -95,8 +87,11 @@ def _accept(stop: Stop, before: Changes, after: Changes) -> None:
                 after[path] = File.of(merge.lines(), now.mode)
 
 
-def _require_resolved(folder: Path, stop: Stop, marked: Iterable[str]) -> None:
-    if paths := list(marked):
+def _require_resolved(folder: Path, stop: Stop, before: Changes, after: Changes) -> None:
+    edits = edits_between({path: file for path, file in before.items() if file}, after)
+    write_patch("", edits)  # refuses what no patch can hold, while the person can still mend it
+    marked = (edit for edit in edits if edit.after and has_markers(edit.after.lines))
+    if paths := [edit.path for edit in marked if not (edit.before and has_markers(edit.before.lines))]:
         accept = " --accept takes the proposals." if stop.proposals.keys() & set(paths) else ""
         raise Unresolved(
             f"{stop.patch} still has conflict markers in {', '.join(paths)}",
