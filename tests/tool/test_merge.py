@@ -238,6 +238,19 @@ def test_a_conflict_is_shown_in_the_file_that_took_over():
     assert (carried.status, carried.path, len(carried.merge.conflicts)) == ("conflict", "demo/sub/core.py", 1)
 
 
+def test_an_attribute_that_upstream_dropped_is_noticed_although_another_hunk_uses_it_too():
+    def version(first, last, own):
+        return function("a()", *first, "b()", "c()", "d()", *last, "z()") + function(*own, head="def g(self):")
+
+    base = version([], ["y = 1"], ["return self.accepted"])
+    mine = version(["print(self.accepted)"], ["y = 1", "w = self.accepted"], ["return self.accepted"])
+    carried = carry(base, mine, version([], ["y = 2"], ["return 0"]))
+    assert (carried.status, [reason for _, reason in carried.reasons]) == (
+        "conflict",
+        ["upstream no longer has `self.accepted`"],
+    )
+
+
 def test_a_renamed_file():
     carried = carry(
         STAYER + MOVER, STAYER + MOVER.replace("* 2", "* 3"), {"demo/kern.py": "import os\n" + STAYER + MOVER}

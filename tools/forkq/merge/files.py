@@ -8,6 +8,7 @@ from forkq import placement
 from forkq.merge import text
 from forkq.merge.lines import Conflict, Merge, merge_lines
 from forkq.merge.outline import Source, skeleton
+from forkq.merge.plan import Plan
 from forkq.merge.python import Resolution, resolve
 from forkq.merge.release import Release
 from forkq.patch import make_hunks
@@ -77,7 +78,7 @@ def _without_file(carried: Carried, release: Release) -> Carried:
     """The file is gone, but its functions may live on elsewhere."""
     before, after = carried.edit.before, carried.edit.after
     assert before and after
-    resolution = _resolve(carried.path, before.lines, after, None, release)
+    resolution = _resolve(carried, before.lines, after, None, release)
     if resolution.files and not resolution.trouble:
         return replace(
             carried, path=min(resolution.files), status="resolved", changes={**resolution.files}, rules=resolution.rules
@@ -103,7 +104,7 @@ def _merge(carried: Carried, before: File, after: File, theirs: File, release: R
     merge = merge_lines(before.lines, after.lines, theirs.lines)
     merged = File.of(merge.lines())
     if _may_be_absorbed(before, after, theirs):
-        whole = _resolve(path, before.lines, after, theirs, release)
+        whole = _resolve(carried, before.lines, after, theirs, release)
         if whole.certain and "already upstream" in whole.rules:
             return replace(carried, status="resolved", changes={**(whole.files or {})}, rules=whole.rules)
     if not merge.conflicts:
@@ -114,10 +115,10 @@ def _merge(carried: Carried, before: File, after: File, theirs: File, release: R
         )
     if not path.endswith((".py", ".pyi")):
         return _merge_text(carried, merge)
-    resolution = _resolve(path, _reverted(after, merge.conflicts), after, merged, release)
+    resolution = _resolve(carried, _reverted(after, merge.conflicts), after, merged, release)
     unparsed = resolution.files is None and not resolution.trouble  # part of the patch alone is not valid Python
     if unparsed or (resolution.files or {}).keys() - {path}:  # or code moved, and its imports and helpers should follow
-        whole = _resolve(path, before.lines, after, theirs, release)
+        whole = _resolve(carried, before.lines, after, theirs, release)
         if whole.certain:
             return replace(carried, status="resolved", changes={**(whole.files or {})}, rules=whole.rules)
         resolution = whole if unparsed else resolution
@@ -134,7 +135,7 @@ def _settle_the_rest(carried: Carried, merge: Merge, after: File, release: Relea
     easy = [conflict for conflict in merge.conflicts if conflict not in stuck]
     if not easy or not stuck:
         return carried
-    resolution = _resolve(carried.path, _reverted(after, easy), after, File.of(merge.lines()), release)
+    resolution = _resolve(carried, _reverted(after, easy), after, File.of(merge.lines()), release)
     if resolution.trouble or not resolution.files or resolution.files.keys() != {carried.path}:
         return carried
     rest = merge_lines(_reverted(after, stuck), after.lines, resolution.files[carried.path].lines)
@@ -157,7 +158,9 @@ def _merge_text(carried: Carried, merge: Merge) -> Carried:
     return replace(carried, merge=rest, proposal=None if likely.conflicts else {carried.path: File.of(likely.lines())})
 
 
-def _resolve(path: str, base: list[str], mine: File, theirs: File | None, release: Release) -> Resolution:
+def _resolve(carried: Carried, base: list[str], mine: File, theirs: File | None, release: Release) -> Resolution:
+    """*base* and *theirs* may hold the parts of the patch that merged by their lines already."""
+    path = carried.path
     old, new = Source.read(path, File.of(base)), Source.read(path, mine)
     upstream = Source.read(path, theirs) if theirs else None
     usable = (
@@ -168,7 +171,7 @@ def _resolve(path: str, base: list[str], mine: File, theirs: File | None, releas
     )
     with suppress(RecursionError):  # generated code can nest deeper than these rules follow
         if usable and old and new:
-            return resolve(old, new, upstream, release)
+            return resolve(Plan(old, new, upstream, release, carried.edit.before or File(b"")))
     return Resolution()
 
 

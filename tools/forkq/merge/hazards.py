@@ -70,20 +70,30 @@ def stale_references(used: set[str], old_scope: Item, new_scope: Item) -> Iterat
             yield f"upstream's `{name}` became `{heirs[0]}`"
 
 
-def lost_attributes(used: set[str], old_scope: Item, new_scope: Item, patch_words: set[str]) -> Iterator[str]:
-    """Attributes that the old file knew and the new one does not; or of ``self``, in another class that lacks them."""
-    old_class, new_class = (_class_around(scope) for scope in (old_scope, new_scope))
-    other_class = old_class and (not new_class or old_class.name != new_class.name)
+def lost_attributes(used: set[str], old_scope: Item, old_text: str, new_text: str) -> Iterator[str]:
+    """Attributes that upstream's old file used, and of which its new one knows nothing."""
     for name in sorted(name for name in used if "." in name):
         owner, _, attribute = name.rpartition(".")
-        word = re.compile(rf"(\.|def |^ +){attribute}\b", re.MULTILINE)
-        if owner == "self" and other_class:
-            if attribute not in patch_words and not (new_class and word.search(new_class.bare)):
-                yield f"the function moved to a class that may lack `{name}`"
-        elif name in (old_scope.source.text if owner == "self" else old_scope.bare):
-            yield from [f"upstream no longer has `{name}`"] * (
-                f".{attribute}" not in new_scope.source.text and not word.search(new_scope.source.text)
-            )
+        if name in old_text and (owner == "self" or name in old_scope.bare) and not _knows(new_text, attribute):
+            yield f"upstream no longer has `{name}`"
+
+
+def foreign_attributes(used: set[str], old_scope: Item, new_scope: Item, patch_words: set[str]) -> Iterator[str]:
+    """Attributes of ``self``, in a method that moved to a class which may lack them."""
+    old_class, new_class = (_class_around(scope) for scope in (old_scope, new_scope))
+    if old_class and (not new_class or old_class.name != new_class.name):
+        for attribute in sorted(name[5:] for name in used if re.fullmatch(r"self\.\w+", name)):
+            if attribute not in patch_words and not (new_class and _knows(new_class.bare, attribute)):
+                yield f"the function moved to a class that may lack `self.{attribute}`"
+
+
+def _knows(text: str, attribute: str) -> bool:
+    return (
+        f".{attribute}" in text
+        or f"def {attribute}(" in text
+        or f" {attribute}: " in text
+        or f" {attribute} = " in text
+    )
 
 
 def _class_around(scope: Item) -> Item | None:

@@ -11,12 +11,15 @@ from forkq.merge.expressions import Clash
 from forkq.merge.locator import Locator
 from forkq.merge.outline import Item, Source, Splice, reindent
 from forkq.merge.release import Release
+from forkq.text import decode
+from forkq.tree import File
 
 
 class Plan:
     """The splices so far, the rules that gave them, and the doubts about the operation at hand."""
 
-    def __init__(self, base: Source, mine: Source, theirs: Source | None, release: Release) -> None:
+    def __init__(self, base: Source, mine: Source, theirs: Source | None, release: Release, unpatched: File) -> None:
+        self.release, self.unpatched = release, unpatched
         self.base, self.mine, self.theirs = base, mine, theirs
         self.locator = Locator(base, theirs, release)
         self.rules: list[str] = []
@@ -26,9 +29,8 @@ class Plan:
     @cached_property
     def patch_words(self) -> set[str]:
         """The words that the patch brings, less the attributes that upstream had."""
-        return set(re.findall(r"\w+", "".join(set(self.mine.lines) - set(self.base.lines)))) - set(
-            re.findall(r"(?<=self\.)\w+", self.base.text)
-        )
+        added = "".join(set(self.mine.lines) - set(self.unpatched.lines))
+        return set(re.findall(r"\w+", added)) - set(re.findall(r"(?<=self\.)\w+", decode(self.unpatched.data)))
 
     def rule(self, name: str) -> None:
         self.rules.append(name)
@@ -58,7 +60,9 @@ class Plan:
 
     def vet(self, used: set[str], old: Item, new: Item) -> None:
         self.doubts += hazards.stale_references(used, old.scope, new.scope)
-        self.doubts += hazards.lost_attributes(used, old.scope, new.scope, self.patch_words)
+        self.doubts += hazards.foreign_attributes(used, old.scope, new.scope, self.patch_words)
+        stock = self.release.tree.get(new.source.path, new.source.file)
+        self.doubts += hazards.lost_attributes(used, old.scope, decode(self.unpatched.data), decode(stock.data))
 
     def between(self, block: Item, start: int, end: int) -> tuple[Item, list[Item], int] | None:
         """Upstream's block, what it has where *block* has statements ``start:end``, and the index after that."""

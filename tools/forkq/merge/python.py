@@ -14,7 +14,6 @@ from forkq.merge.insertions import insert
 from forkq.merge.operations import Insert, Modify, Operation, Recomment, Reimport, Replace, operations
 from forkq.merge.outline import Source, Splice
 from forkq.merge.plan import Plan
-from forkq.merge.release import Release
 from forkq.text import encode
 from forkq.tree import File
 
@@ -32,8 +31,8 @@ class Resolution:
         return self.files is not None and not self.trouble
 
 
-def resolve(base: Source, mine: Source, theirs: Source | None, release: Release) -> Resolution:
-    plan = Plan(base, mine, theirs, release)
+def resolve(plan: Plan) -> Resolution:
+    base, mine = plan.base, plan.mine
     trouble: list[tuple[range, str]] = []
     clashed = False
     for operation in sorted(operations(base.root, mine.root), key=lambda operation: _rank(operation, base)):
