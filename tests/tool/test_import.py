@@ -55,6 +55,8 @@ COPIES = {
     "overcounted": CLEAN.replace("-8,5 +8,5", "-8,7 +8,7").replace("-16,2 +16,3", "-16,3 +16,4"),
     "windows paths": CLEAN.replace("demo/core.py", "demo\\core.py"),
     "two folders": CLEAN.replace(" a/", " demo.orig/").replace(" b/", " work/"),
+    "a fork beside it": CLEAN.partition("\n")[2].replace(" a/demo/", " ./").replace(" b/", " ../../fork/"),
+    "two folders above": CLEAN.partition("\n")[2].replace(" a/", " ../stock/").replace(" b/", " ../fork/"),
     "backup": CLEAN.replace("--- a/demo/core.py", "--- core.py.bak").replace("+++ b/demo/", "+++ ").partition("\n")[2],
     "one file twice": CLEAN.replace("@@ -16", "--- a/demo/core.py\n+++ b/demo/core.py\n@@ -16"),
     "litter": CLEAN + diff("demo/core.py.orig", None, CORE),
@@ -98,6 +100,8 @@ def test_what_copying_does_to_a_diff(demo, name):
         (diff("demo/core.py", EXPECTED, CORE), "reversed"),
         (diff("tests/test_x.py", None, "x\n"), "nothing is left"),
         (CLEAN.replace("a/demo/core.py", "/etc/passwd").replace("b/demo/core.py", "/etc/passwd"), "outside the tree"),
+        (CLEAN.partition("\n")[2].replace(" a/", " ../").replace(" b/", " ../"), "outside the tree"),
+        (CLEAN.partition("\n")[2].replace("b/demo/core.py", "../other.py"), "outside the tree"),
         ("*** a\n--- b\n***************\n*** 1 ****\n", "not a unified diff"),
         (CLEAN + diff("csrc/a.cu", "a\n", "b\n"), "--drop-native"),
         (CLEAN + diff("requirements/cuda.txt", "a\n", "b\n"), "[overrides]"),
@@ -105,6 +109,13 @@ def test_what_copying_does_to_a_diff(demo, name):
 )
 def test_what_is_not_certain_is_refused(demo, text, cause):
     assert cause in demo.refused("import", "demo/1.0", "-", stdin=text)
+
+
+def test_a_new_file_in_a_fork_beside_the_tree(demo):
+    added = "--- ./new.py\t1970-01-01 00:00:00 +0000\n+++ ../fork/demo/new.py\n@@ -0,0 +1 @@\n+NEW = 1\n"
+    text = COPIES["a fork beside it"].replace("../../", "../") + added
+    assert "../fork/demo/ as another copy" in demo.run("import", "demo/1.0", "-", stdin=text)
+    assert (demo.result(), demo.result("demo/new.py")) == (EXPECTED, "NEW = 1\n")
 
 
 def test_native_hunks_can_be_dropped(demo):

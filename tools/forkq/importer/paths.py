@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from forkq import placement
 from forkq.errors import ForkqError
@@ -18,7 +19,9 @@ def resolve_paths(
     name: str, files: Sequence[FileDiff], upstream: Upstream, tree: Tree, notes: list[str]
 ) -> list[FileDiff]:
     """*files* with the repository's paths. One way of reading them is chosen for the whole patch."""
-    files = [_mapped(diff, lambda path: _tidy(name, path)) for diff in files]
+    copies = _copies_beside(files)
+    notes += [f"read {folder} as another copy of the tree" for folder in sorted(copies) if folder.startswith("../")]
+    files = [_mapped(diff, lambda path: _tidy(name, _without(copies, path))) for diff in files]
     if any(map(_has_side_prefix, files)):
         files = [
             _mapped(diff, lambda path: path if path.startswith("/") else path.partition("/")[2] or path)
@@ -65,6 +68,21 @@ def _mapped(diff: FileDiff, function: Callable[[str], str]) -> FileDiff:
 
 def _outside(name: str, path: str) -> ForkqError:
     return ForkqError(f"{name}: the path {path} lies outside the tree", "A patch may only touch upstream's own files.")
+
+
+def _copies_beside(files: Sequence[FileDiff]) -> set[str]:
+    """The two folders of ``diff -r . ../fork``: what precedes the part that both paths of a file end in."""
+    folders = set()
+    for diff in files:
+        old, new = ((path or "").split("/") for path in (diff.old, diff.new))
+        shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(old[::-1], new[::-1], strict=False))]
+        if ".." in (old[0], new[0]) and shared and ".." not in shared and not (diff.renamed or diff.copy):
+            folders |= {"/".join([*side[: -len(shared)], ""]) for side in (old, new)}
+    return folders
+
+
+def _without(folders: set[str], path: str) -> str:
+    return min((path.removeprefix(folder) for folder in folders), key=len, default=path)
 
 
 def _tidy(name: str, path: str) -> str:
