@@ -73,6 +73,10 @@ CERTAIN = {
         "".join(f"def {n}():\n    return '{n}'\n\n\n" for n in names)[:-2] for names in ("a", "am", "at", "atm")
     ),
     "fields": tuple(function(*(f"{n}: int = 0" for n in names), head="class C:") for names in ("a", "am", "at", "atm")),
+    "fields with docstrings": tuple(
+        function(*(line for n in names for line in (f"{n}: int = 0", f'"""About {n}."""')), head="class C:")
+        for names in ("a", "am", "at", "atm")
+    ),
     "independent assignments": tuple(function(*(f"self.{n} = x" for n in names)) for names in ("a", "am", "at", "atm")),
     "registrations": tuple(
         function(*(f"x.add_argument('--{n}')" for n in names)) for names in ("a", "am", "at", "atm")
@@ -105,6 +109,41 @@ CERTAIN = {
     "a header above a changed line": tuple(
         function(line, head=head)
         for head, line in (("with a:", "x"), ("with a, m:", "x"), ("with a:", "t"), ("with a, m:", "t"))
+    ),
+    "an import behind the patch's guard": tuple(
+        function(f"a({argument})", *added, "z()")
+        for argument in ("", "1")
+        for added in ([], ["if not x:", "    return", "import optional", "optional.start()"])
+    ),
+    "an import behind upstream's guard": tuple(
+        function("if not x:", f"    return {value}", *added, "z()")
+        for value in (0, 1)
+        for added in ([], ["import optional"])
+    ),
+    "a variable set ahead of an import": tuple(
+        f"import os\n{theirs}{added}import torch\nx = 1\n"
+        for theirs in ("", "import re\n")
+        for added in ("", "os.environ['A'] = '1'\n")
+    ),
+    "an import at the end of a file": tuple(
+        f"import a\nclass C:\n    x = {value}\n{added}" for value in (0, 1) for added in ("", "from b import needs_c\n")
+    ),
+    "a late import from another module": tuple(
+        function(f"check({version})", f"from {module} import Recorder", "z()")
+        for version in (1, 2)
+        for module in ("old", "new")
+    ),
+    "a new docstring": tuple(f"{doc}import {name}\nx = 1\n" for name in "at" for doc in ("", '"""Why."""\n')),
+    "a new first branch": (
+        function("if x > 1:", "    a()"),
+        function("if self.m:", "    m()", "elif x > 1:", "    a()"),
+        function("if (x > 1):", "    a()"),
+        function("if self.m:", "    m()", "elif x > 1:", "    a()"),
+    ),
+    "the end of a block, and the line after it": tuple(
+        function("if x:", f"    a({argument})", *added)
+        for argument in ("", "1")
+        for added in ([], ["    inner()", "outer()"])
     ),
     "a comment beside it": ("# old\nX = 1\n", "# old\nX = 2\n", "# new\nX = 1\n", "# new\nX = 2\n"),
 }
@@ -153,6 +192,40 @@ UNCERTAIN = {
         function("narrow(x, self.loaded)"),
         True,
     ),
+    "a copy of the call that upstream extended": (
+        function("self.attend(query, key, value)"),
+        function("if x:", "    self.attend(query, key, value, mine=1)", "else:", "    self.attend(query, key, value)"),
+        function("self.attend(query, key, value, scale=2)"),
+        True,
+    ),
+    "wrapped by both, differently": (
+        function("g(x)"),
+        function("with self.mine:", "    g(x)"),
+        function("with self.theirs:", "    g(x)"),
+        True,
+    ),
+    "a replacement that would run under another condition": (
+        function("if not self.last:", "    send(x)", "    log(x)", "return x"),
+        function("if not self.last:", "    send(x)", "    x = self.mine", "return x"),
+        function("if self.last:", "    return x", "send(x)", "while not x.finished:", "    log(x)", "return x.empty"),
+        True,
+    ),
+    "one of two equal statements, removed by both": tuple(
+        function(*lines) for lines in (["s()", "a(0)", "s()", "z()"], ["a(1)", "s()", "z()"], ["s()", "a(0)", "z()"])
+    )
+    + (True,),
+    "an import that moves past code": (
+        "setup()\nimport a\nx = 1\n",
+        "import a\nsetup()\nx = 1\n",
+        "setup( )\nimport a  # why\nx = 1\n",
+        True,
+    ),
+    "a bare return in another place": (
+        function("send(x)", "return None"),
+        function("send(x)", "return self.mine"),
+        function("send(x)", "if not x.finished:", "    return None", "raise Done"),
+        True,
+    ),
     "a feature that upstream took in its own way": (
         "f(a=1)\n",
         "f(a=1, output_routed_experts=2)\n",
@@ -197,6 +270,53 @@ def test_absorbed(theirs):
     assert carry("X = 1\ny = g(a)\n", "X = 1\ny = g(a, k=2)\n", theirs).status == "upstream"
 
 
+@pytest.mark.parametrize("head", ["if on_cuda():", "with self.lock:"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        ["release(x)"],
+        [
+            "pointer = x.data_ptr()",
+            "code = release(pointer)",
+            "if code.value:",
+            "    log.warning(self.rank, code, 'a')",
+        ],
+    ],
+)
+def test_a_wrapper_that_upstream_took_is_not_added_twice(head, body):
+    wrapped = [head, *(f"    {line}" for line in body)]
+    base, mine = function(*body, "self.done = 1"), function(*wrapped, "self.done = 1")
+    assert carry(base, mine, function(*wrapped, "self.done = 2")).status == "upstream"
+    assert carry(base, mine, function("x.sync()", *wrapped, "self.done = 1")).status == "upstream"
+
+
+@pytest.mark.parametrize("rest", ["z()", "z(1)"])
+def test_a_move_that_upstream_took_deletes_nothing(rest):
+    steps = [f"step_{number}(x)" for number in range(4)]
+    base, mine = function("self.queue = []", *steps, "y()", "z()"), function(*steps, "self.queue = []", "y()", "z()")
+    for theirs in (mine, mine.replace("= []", "= [ ]"), mine.replace("step_0(x)", "step_0( x )")):
+        assert carry(base, mine, theirs.replace("z()", rest)).status == "upstream"
+
+
+def test_lines_that_upstream_put_elsewhere_are_not_doubled_in_silence():
+    added = [f"self.{name}_descale = layer.{name}_scale.expand(shape)" for name in "qkv"]
+    steps = [f"step_{number}(x)" for number in range(8)]
+    theirs = function(*steps, "if x:", *(f"    {line}" for line in added))
+    carried = carry(function(*steps), function(steps[0], *added, *steps[1:]), theirs)
+    assert (carried.status, texts(carried.proposal)) == ("conflict", {PATH: theirs})
+
+
+def test_new_lines_do_not_slip_behind_another_closing_bracket():
+    stock, formatted = ["a = f(x)", "b = (", "    g(x)", ")"], ["a = f(", "    x", ")", "b = g(x)"]
+    carried = carry(function(*stock, "", "z()"), function(*stock, "m = b", "", "z()"), function(*formatted, "", "z()"))
+    assert texts(carried.changes) == {PATH: function(*formatted, "m = b", "", "z()")}
+
+
+def test_absorbed_code_with_a_late_import_is_not_added_twice():
+    added = ["m = x + 1", "import optional", "optional.start(m)"]
+    assert carry(*(function(*lines) for lines in (["a()"], ["a()", *added], ["a(1)", *added]))).status == "upstream"
+
+
 def test_a_definition_that_upstream_put_elsewhere_is_not_added_twice():
     new, rest = "def new():\n    return 1\n", "".join(f"x{i} = {i}\n" for i in range(9))
     assert carry(rest, rest + new, new + rest).status == "upstream"
@@ -219,6 +339,12 @@ def test_a_moved_function_takes_its_imports_and_helpers_along(left):
     changed = {path: text for path, text in texts(carried.changes).items() if text != left.get(path)}
     expected = "import os\nfrom math import floor\n" + helper + MOVER.replace("total * 2", "helper(total)")
     assert (carried.status, carried.path, changed) == ("resolved", "demo/core/math.py", {"demo/core/math.py": expected})
+
+
+def test_no_import_stays_behind_when_upstream_moved_the_function_and_took_the_edit():
+    edited = "from math import floor\n" + MOVER.replace("total * 2", "floor(total)")
+    mine = edited.replace("def mover", STAYER + "def mover")
+    assert carry(STAYER + MOVER, mine, {PATH: "import os\n" + STAYER, "demo/math.py": edited}).status == "upstream"
 
 
 def test_a_function_with_two_heirs_is_a_conflict():
@@ -263,10 +389,10 @@ def test_a_renamed_file():
 
 def test_only_the_real_conflict_is_left():
     base, mine, theirs = (
-        f"from a import {names}\n{STAYER}X = {value}\n" for names, value in (("b", 1), ("b, m", 2), ("b, t", 3))
+        f"from a import {names}\n{STAYER}X = {value}\n" for names, value in (("b", 1), ("b, m", "m"), ("b, t", 3))
     )
     carried = carry(base, mine, theirs)
-    assert [(c.mine, c.theirs) for c in carried.merge.conflicts] == [(["X = 2\n"], ["X = 3\n"])]
+    assert [(c.mine, c.theirs) for c in carried.merge.conflicts] == [(["X = m\n"], ["X = 3\n"])]
     assert carried.marked.lines[0] == "from a import b, t, m\n"
 
 

@@ -65,5 +65,11 @@ def _by_likeness(old: Sequence[Item], new: Sequence[Item], a: range, b: range) -
 
 
 def _may_be_edited_into(old: Item, new: Item) -> bool:
-    """Two definitions or assignments with different names are different things, however alike."""
-    return type(old.node) is type(new.node) and not (old.name and new.name and old.name != new.name)
+    """However alike, things with different names are different things; and so are a statement and its wrapper."""
+    if type(old.node) is not type(new.node) or (old.name and new.name and old.name != new.name):
+        return False
+    return not (_wraps(new, old) or _wraps(old, new))
+
+
+def _wraps(outer: Item, inner: Item) -> bool:
+    return inner.skeleton in outer.skeleton and any(item.means(inner) for item in outer.walk() if not item.is_clause)

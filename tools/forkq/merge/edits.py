@@ -3,11 +3,10 @@
 import ast
 
 from forkq import syntax
-from forkq.merge import hazards
-from forkq.merge.align import identity
+from forkq.merge import absorbed, hazards
 from forkq.merge.expressions import Clash, ExpressionMerge
 from forkq.merge.outline import BLOCK_FIELDS, Item, Splice, reindent, shape
-from forkq.merge.plan import Plan, same_code, text_of
+from forkq.merge.plan import Plan, text_of
 from forkq.text import encode
 
 
@@ -27,7 +26,7 @@ def modify(plan: Plan, old: Item, new: Item) -> None:
         plan.rule("unchanged but for layout or neighbours")
         plan.vet(hazards.references(hazards.header_nodes(new)), old, found)
         plan.splices += parts
-    elif identity(old) == "docstring":
+    elif old.is_docstring:
         plan.rule("comments and docstrings")  # upstream's wording wins
     else:
         nodes = [
@@ -88,16 +87,19 @@ def recomment(plan: Plan, old: Item, new: Item) -> None:
 
 
 def replace(plan: Plan, old: list[Item], new: list[Item]) -> None:
-    found = [plan.locator.find(item) for item in old]
-    block = old[0].parent
-    assert block is not None
-    if not any(found):
-        start = block.statements.index(old[0])
-        between = plan.between(block, start, start + len(old))
-        if between is not None and same_code(between[1], new):
-            plan.rule("already upstream")
-            return
+    if absorbed.is_replaced(plan, old, new):
+        plan.rule("already upstream")
+        return
     targets = [plan.target(item) for item in old]
+    if plan.taken.intersection(targets):
+        raise Clash("upstream took a part of the patch's change")
+    for item, target in zip(old, targets, strict=True):
+        plan.doubts += hazards.fewer_twins(item, target)
+    if new and plan.new_blocks(old[0], targets[0]):
+        if plan.left_blocks(old[0], targets[0]):
+            plan.doubts.append("the code now runs under another condition")
+        elif any(inner.means(old[0]) for item in new for inner in item.walk()):
+            plan.doubts.append("both sides put the code under new blocks")
     siblings = targets[0].parent.statements if targets[0].parent else []
     start = siblings.index(targets[0])
     if new and siblings[start : start + len(targets)] != targets:

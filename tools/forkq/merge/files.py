@@ -4,10 +4,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from forkq import placement
-from forkq.merge import text
+from forkq import placement, syntax
+from forkq.merge import suspicions, text
 from forkq.merge.lines import Conflict, Merge, merge_lines
-from forkq.merge.outline import Source, skeleton
+from forkq.merge.outline import Source, shape
 from forkq.merge.plan import Plan
 from forkq.merge.python import Resolution, resolve
 from forkq.merge.release import Release
@@ -56,6 +56,8 @@ def carry_edit(edit: Edit, release: Release) -> Carried:
     if theirs.binary:
         return _whole_file_conflict(carried, "upstream's file is binary now")
     carried = _merge(carried, before or File(b""), after, theirs, release)
+    if carried.status != "conflict" and before:
+        carried = _second_look(carried, before, after, theirs, release)
     mode = after.mode if before and before.mode != after.mode else theirs.mode
     changes = vacated | carried.changes | {path: File((carried.changes.get(path) or theirs).data, mode)}
     if carried.status != "conflict" and all(tree.get(name) == file for name, file in changes.items()):
@@ -65,6 +67,21 @@ def carry_edit(edit: Edit, release: Release) -> Carried:
         carried = replace(carried, path=min(changes))
     moved = carried.status == "clean" and source != edit.source
     return replace(carried, changes=changes, status="merged" if moved else carried.status)
+
+
+def _second_look(carried: Carried, before: File, after: File, theirs: File, release: Release) -> Carried:
+    """*carried* has no conflict, but holds lines that were merged without being understood."""
+    path, result = carried.path, carried.changes.get(carried.path) or theirs
+    if path.endswith(".py") and suspicions.may_have_slipped(before, after, theirs):
+        whole = _resolve(carried, before.lines, after, theirs, release)
+        files = whole.files or {}
+        if whole.certain and shape(syntax.parse(files.get(path, theirs).data)) != shape(syntax.parse(result.data)):
+            return replace(carried, status="resolved", changes={**files}, rules=whole.rules)
+    if not (merge := suspicions.doubled(before, after, theirs, result)).conflicts:
+        return carried
+    changes = carried.changes | {path: File.of(merge.lines())}
+    reasons = [(conflict.my_lines, "upstream added the same lines elsewhere") for conflict in merge.conflicts]
+    return replace(carried, status="conflict", changes=changes, merge=merge, reasons=reasons, proposal=changes)
 
 
 def _whole_file_conflict(carried: Carried, reason: str) -> Carried:
@@ -103,7 +120,7 @@ def _merge(carried: Carried, before: File, after: File, theirs: File, release: R
     path = carried.path
     merge = merge_lines(before.lines, after.lines, theirs.lines)
     merged = File.of(merge.lines())
-    if _may_be_absorbed(before, after, theirs):
+    if (merge.conflicts or merged.data != theirs.data) and suspicions.may_be_absorbed(before, after, theirs):
         whole = _resolve(carried, before.lines, after, theirs, release)
         if whole.certain and "already upstream" in whole.rules:
             return replace(carried, status="resolved", changes={**(whole.files or {})}, rules=whole.rules)
@@ -181,13 +198,6 @@ def _reverted(mine: File, conflicts: Collection[Conflict]) -> list[str]:
     for conflict in reversed(list(conflicts)):
         lines[conflict.my_lines.start : conflict.my_lines.stop] = conflict.base
     return lines
-
-
-def _may_be_absorbed(before: File, after: File, theirs: File) -> bool:
-    """Whether upstream has newly what the patch adds, in a place or a layout that the line merge does not see."""
-    old, new = (skeleton("".join(file.lines)) for file in (before, theirs))
-    hunks = make_hunks(before.lines, after.lines, context=0)
-    return any(len(added := skeleton("".join(hunk.new))) > 8 and new.count(added) > old.count(added) for hunk in hunks)
 
 
 def touches(a: range, b: range) -> bool:

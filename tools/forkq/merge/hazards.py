@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from forkq import syntax
 from forkq.merge.align import identity
-from forkq.merge.outline import BLOCK_FIELDS, Item
+from forkq.merge.outline import BLOCK_FIELDS, Item, likeness
 
 _EXITS = (ast.Return, ast.Raise, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
+_COPY = 0.6  # the likeness above which a statement was modelled on another
 _PURE_CALLS = re.compile(r"(logger|logging|log)\.\w+|print|.*\.(get|items|keys|values|startswith|endswith)")
 
 
@@ -111,10 +112,20 @@ def variant(mine: Sequence[Item], theirs: Sequence[Item], base_text: str) -> Ite
 
 
 def copied_stale(new: Sequence[Item], before: Item, now: Item) -> Iterator[str]:
-    """The patch wraps *before* in code that shares a word with it, which upstream then took out of it."""
+    """The patch wraps *before* in code that repeats some of it, which upstream then changed in the original alone."""
     around = sum((item.words for item in new), Counter[str]()) - before.words
     for word in sorted((before.words - now.words).keys() & around.keys()):
         yield f"upstream changed `{word}` in the statement that the patch builds on"
+    others = (other for item in new for other in (item, *item.walk()) if not other.children and not other.means(before))
+    if any(type(other.node) is type(before.node) and likeness(other, before) >= _COPY for other in others):
+        yield "upstream changed a statement of which the patch has an edited copy"
+
+
+def fewer_twins(removed: Item, target: Item) -> Iterator[str]:
+    """The patch removes one of several equal statements, and so did upstream: *target* may be the one that stays."""
+    twins = [sum(map(removed.means, item.parent.children)) if item.parent else 0 for item in (removed, target)]
+    if twins[0] > max(twins[1], 1):
+        yield "upstream too removed one of several equal statements"
 
 
 def restyled_neighbour(new: Sequence[Item], old_neighbour: Item, new_neighbour: Item) -> Iterator[str]:

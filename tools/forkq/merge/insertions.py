@@ -3,18 +3,20 @@
 import ast
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 from forkq import syntax
 from forkq.merge import hazards
 from forkq.merge.align import identity
 from forkq.merge.expressions import Clash, is_variant
+from forkq.merge.import_lines import imports_of
 from forkq.merge.outline import Item
-from forkq.merge.plan import Plan, same_code, text_of
+from forkq.merge.plan import Plan, find_run, text_of
 
 
 def insert(plan: Plan, block: Item, index: int, new: list[Item]) -> None:
     in_order = isinstance(block.scope.node, syntax.Function) or new[0].is_clause
-    if in_order or not all(item.name or identity(item) == "docstring" for item in new):
+    if in_order or not all(item.name or item.is_docstring for item in new):
         _insert_in_order(plan, block, index, new)
     else:
         _insert_by_name(plan, block, index, new)
@@ -27,10 +29,11 @@ def _insert_in_order(plan: Plan, block: Item, index: int, new: list[Item]) -> No
         theirs = holder.statements
     else:
         holder, theirs, position = between
-    if _contains(theirs, new):
+    only_imports = all(item.is_import for item in new)
+    if imports_of(new).keys() <= imports_of(holder.children).keys() if only_imports else find_run(theirs, new):
         plan.rule("already upstream")
         return
-    if between and theirs and _contains(new, theirs):
+    if between and theirs and find_run(new, theirs):
         plan.rule("one insertion contains the other")
         plan.splices.append(
             holder.source.replace_lines(theirs[0].start, theirs[-1].end, text_of(new, theirs[0].indent))
@@ -51,7 +54,25 @@ def _insert_in_order(plan: Plan, block: Item, index: int, new: list[Item]) -> No
         block.statements[0] if block.statements else block, holder.children[0] if holder.children else holder
     )
     plan.vet(hazards.used_by(new), block, holder)
-    _put(plan, holder, position, new)
+    if follower := _import_after(plan, holder, position, new):
+        plan.splices.append(holder.source.replace_lines(follower.start, follower.start, text_of(new, follower.indent)))
+    else:
+        _put(plan, holder, position, new)
+
+
+def _import_after(plan: Plan, holder: Item, position: int, new: list[Item]) -> Item | None:
+    """Upstream's import that the patch runs *new* ahead of, as it would to set a variable for that module."""
+    siblings = new[0].parent.children if new[0].parent else []
+    below = takewhile(lambda item: item.is_import or item in new, siblings[siblings.index(new[0]) :])
+    if not (later := [item for item in below if item not in new]):
+        return None
+    above = holder.statements[position - 1].end if position else 0
+    gap = takewhile(lambda item: item.is_import, (item for item in holder.children if item.first >= above))
+    names = imports_of(later).keys()
+    follower = next((item for item in gap if names & imports_of([item]).keys()), None)
+    if follower is None or later[0].first < new[-1].first:
+        plan.doubts.append("upstream changed the imports that the patch's lines stand among")
+    return follower
 
 
 def _beside_a_neighbour(plan: Plan, block: Item, index: int) -> tuple[Item, int]:
@@ -65,12 +86,15 @@ def _beside_a_neighbour(plan: Plan, block: Item, index: int) -> tuple[Item, int]
 def _insert_by_name(plan: Plan, block: Item, index: int, new: list[Item]) -> None:
     holder = _home_of(plan, block, index, new)
     wanted = []
-    for item in new:
+    for previous, item in zip([None, *new], new, strict=False):
+        if previous and item.is_docstring:  # a field's, which goes where the field does
+            wanted += [item] * (previous in wanted)
+            continue
         namesake = next((other for other in holder.statements if identity(other) == identity(item)), None)
         overrides = any(identity(other) == identity(item) for other in block.statements)
         if namesake is None or overrides:
             wanted.append(item)
-            plan.doubts += [f"the patch defines {item.name} a second time"] * overrides
+            plan.doubts += [f"the patch defines {item.name or 'a docstring'} a second time"] * overrides
         elif namesake.means(item) or not item.name:
             plan.rule("already upstream")
         else:
@@ -125,12 +149,11 @@ def _home_of(plan: Plan, block: Item, index: int, new: list[Item]) -> Item:
 
 
 def _put(plan: Plan, holder: Item, position: int, new: Sequence[Item]) -> None:
-    siblings = holder.statements
-    last = holder.children[-1] if holder.children else holder
-    line = siblings[position].start if position < len(siblings) else last.end
-    indent = holder.children[0].indent if holder.children else ""
+    siblings, children = holder.statements, holder.children
+    indent = children[0].indent if children else ""
+    if children and new[0].is_docstring and new[0].parent and new[0] is new[0].parent.children[0]:
+        top = children[0].first  # above the imports too, or it is no docstring
+        plan.splices.append(holder.source.replace_lines(top, top, new[0].text(indent)))
+        new = new[1:]
+    line = siblings[position].start if position < len(siblings) else (children[-1] if children else holder).end
     plan.splices.append(holder.source.replace_lines(line, line, text_of(new, indent)))
-
-
-def _contains(outer: Sequence[Item], inner: Sequence[Item]) -> bool:
-    return any(same_code(outer[i : i + len(inner)], inner) for i in range(len(outer) - len(inner) + 1))

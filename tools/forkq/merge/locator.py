@@ -1,6 +1,7 @@
 """Where a statement of the old release is in the new one."""
 
 import ast
+import keyword
 from collections.abc import Iterator
 
 from forkq import syntax
@@ -48,6 +49,8 @@ class Locator:
     def _nested_elsewhere(self, item: Item) -> Item | None:
         """The same statement in the same function, at another depth: upstream wrapped or unwrapped it."""
         if item.is_clause or not item.parent or not (scope := self.find(item.parent.scope)):
+            return None
+        if all(map(keyword.iskeyword, item.words)):  # one `return None` looks like any other
             return None
         old, new = list(_inside(item.parent.scope)), list(_inside(scope))
         for same in (item.means, lambda other: _is_edited(item, other)):

@@ -108,6 +108,10 @@ class Item:
     def is_import(self) -> bool:
         return isinstance(self.node, ast.Import | ast.ImportFrom)
 
+    @property
+    def is_docstring(self) -> bool:
+        return isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Constant)
+
     @cached_property
     def children(self) -> list["Item"]:
         lines, items = self.source.lines, list[Item]()

@@ -25,6 +25,7 @@ class Plan:
         self.rules: list[str] = []
         self.splices: list[Splice] = []
         self.doubts: list[str] = []
+        self.taken: set[Item] = set()  # upstream's own versions of the statements that the patch adds
 
     @cached_property
     def patch_words(self) -> set[str]:
@@ -38,7 +39,7 @@ class Plan:
     def target(self, item: Item) -> Item:
         found = self.locator.find(item)
         if found is None and (found := self.locator.guess(item)):
-            self.doubts.append("the statement seems to have moved to another function")
+            self.doubts.append("the statement seems to have moved elsewhere in the file")
         if found is None:
             raise Clash("upstream removed or rewrote the code that the patch changes")
         self.note_move(item, found)
@@ -46,9 +47,7 @@ class Plan:
 
     def note_move(self, item: Item, found: Item) -> None:
         """*found* lies where *item* did, or under blocks that upstream put around it."""
-        known = {self.locator.find(outer) for outer in item.ancestors()}
-        around = takewhile(lambda outer: outer is not found.scope, found.ancestors())
-        new_blocks = [outer for outer in around if outer.is_clause and outer not in known]
+        new_blocks = self.new_blocks(item, found)
         if found.source is not self.theirs:
             self.rule("moved to another file")
         elif new_blocks:
@@ -57,6 +56,16 @@ class Plan:
             block.parent and isinstance(block.parent.node, ast.If) and block.parent.children[1:] for block in new_blocks
         ):
             self.doubts.append("the code now lies in one of several new branches")
+
+    def new_blocks(self, item: Item, found: Item) -> list[Item]:
+        """The clauses that upstream put around *item*, which is now *found*."""
+        known = {self.locator.find(outer) for outer in item.ancestors()}
+        return [outer for outer in _clauses_around(found) if outer not in known]
+
+    def left_blocks(self, item: Item, found: Item) -> list[Item]:
+        """The clauses that upstream took it out of."""
+        now = _clauses_around(found)
+        return [outer for outer in _clauses_around(item) if self.locator.find(outer) not in now]
 
     def vet(self, used: set[str], old: Item, new: Item) -> None:
         self.doubts += hazards.stale_references(used, old.scope, new.scope)
@@ -79,6 +88,11 @@ class Plan:
         return (holder, holder.statements[first:last], last) if first <= last else None
 
 
+def _clauses_around(item: Item) -> list[Item]:
+    """Within its function or class."""
+    return [outer for outer in takewhile(lambda outer: outer is not item.scope, item.ancestors()) if outer.is_clause]
+
+
 def text_of(items: Iterable[Item], indent: str, splices: Sequence[Splice] = ()) -> str:
     pieces: list[str] = []
     for item in items:
@@ -93,5 +107,8 @@ def text_of(items: Iterable[Item], indent: str, splices: Sequence[Splice] = ()) 
     return "".join(pieces)
 
 
-def same_code(a: Sequence[Item], b: Sequence[Item]) -> bool:
-    return len(a) == len(b) and all(x.means(y) for x, y in zip(a, b, strict=True))
+def find_run(outer: Sequence[Item], inner: Sequence[Item]) -> Sequence[Item] | None:
+    """The run of *outer* that means the same as *inner*, imports aside."""
+    outer, inner = ([item for item in side if not item.is_import] for side in (outer, inner))
+    runs = (outer[start : start + len(inner)] for start in range(len(outer) - len(inner) + 1))
+    return next((run for run in runs if all(map(Item.means, run, inner))), None)

@@ -7,6 +7,7 @@ proposal; or it clashes.
 from dataclasses import dataclass, field
 
 from forkq import syntax
+from forkq.merge import absorbed
 from forkq.merge.edits import modify, recomment, replace
 from forkq.merge.expressions import Clash
 from forkq.merge.imports import reimport, supply_imports
@@ -35,7 +36,10 @@ def resolve(plan: Plan) -> Resolution:
     base, mine = plan.base, plan.mine
     trouble: list[tuple[range, str]] = []
     clashed = False
-    for operation in sorted(operations(base.root, mine.root), key=lambda operation: _rank(operation, base)):
+    # In the patch's order, which is then that of two splices in one place.
+    todo = sorted(operations(base.root, mine.root), key=lambda op: (_rank(op, base), op.lines.start))
+    plan.taken = absorbed.taken(plan, todo)
+    for operation in todo:
         plan.doubts = []
         try:
             _carry(plan, operation)
@@ -55,7 +59,7 @@ def _rank(operation: Operation, base: Source) -> int:
     """What merely serves other code (new helpers, then imports) comes last, so that it can follow that code."""
     if isinstance(operation, Insert) and operation.block is base.root:
         return 1
-    return 2 if isinstance(operation, Reimport) and operation.old is base.root else 0
+    return 2 + (operation.old is base.root) if isinstance(operation, Reimport) else 0
 
 
 def _files(splices: list[Splice]) -> dict[str, File] | None:
@@ -78,5 +82,6 @@ def _carry(plan: Plan, operation: Operation) -> None:
             replace(plan, old, new)
         case Insert(block=block, index=index, new=new):
             insert(plan, block, index, new)
-        case Reimport(old=old, new=new):
+        case Reimport(old=old, new=new, reordered=reordered):
+            plan.doubts += ["the patch moves an import past other code"] * reordered
             reimport(plan, old, new)
