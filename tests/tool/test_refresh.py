@@ -179,6 +179,48 @@ def test_a_clean_merge_can_be_broken(user, added, util, message):
     assert user.result(version="2.0") == CORE + "from demo.moved import helper\n"
 
 
+HELPERS = "def helper(a): ...\ndef stays(): ...\n"
+
+
+@pytest.mark.parametrize(
+    ("added", "mended"),
+    [
+        ("from demo.util import helper\n", "from demo.moved import helper\n"),
+        ("from .util import helper as h, stays\n", "from .util import stays\nfrom demo.moved import helper as h\n"),
+        ("def f():\n    from demo.gone import other\n", "def f():\n    from demo.moved import other\n"),
+        ("from demo.old import tools\n", "from demo import tools\n"),
+    ],
+)
+def test_an_import_of_what_moved_gets_a_proposal(user, added, mended):
+    modules = {"util": HELPERS, "gone": "def other(): ...\n", "old/tools": "", "namesake": "def other(): ...\n"}
+    user.pin(files=DEMO | {f"demo/{name}.py": text for name, text in modules.items()}).change("p", CORE + added)
+    moved = "def helper(a): ...\ndef other(): ...\n"
+    release(user, CORE, util="def stays(): ...\n", moved=moved, tools="", namesake=modules["namesake"])
+    (file,) = user.json(*START, status=3)["patches"][0]["files"]
+    assert file["status"] == "broken"
+    assert f"+{mended.splitlines()[-1]}" in file["proposal"]
+    assert statuses(user.json("refresh", "--continue", status=3)) == {"p": "broken"}
+    user.run("refresh", "--accept")
+    assert user.result(version="2.0") == CORE + mended
+
+
+def test_an_import_that_upstream_dropped_gets_a_proposal(user):
+    head, added = "from typing import Any, Optional\nfrom demo.util import helper\n", "X: Optional[int] = helper(1)\n"
+    user.pin(files={"demo/__init__.py": "", "demo/util.py": HELPERS, "demo/core.py": head + CORE})
+    user.change("p", head + CORE + added, head + CORE)
+    release(user, "from typing import Any\n" + CORE, moved=HELPERS)
+    assert "--accept" in user.run(*START, status=3)
+    user.run("refresh", "--accept")
+    assert user.result(version="2.0") == head.replace("util", "moved") + CORE + added
+
+
+def test_no_import_is_proposed_from_one_of_several_new_homes(user):
+    user.pin(files=DEMO | {"demo/util.py": HELPERS}).change("p", CORE + "from demo.util import helper\n")
+    release(user, CORE, first=HELPERS, second=HELPERS)
+    (file,) = user.json(*START, "--dry-run", status=3)["patches"][0]["files"]
+    assert (file["status"], file["proposal"]) == ("broken", None)
+
+
 def test_a_keyword_that_both_sides_added_far_apart_is_broken(user):
     call = "dict(\n{}" + "".join(f"    k{i}={i},\n" for i in range(9)) + "{})\n"
     user.pin(files={"demo/core.py": call.format("", "")}).change(

@@ -145,7 +145,7 @@ def measure(
     applied, merged = git_counts(git, [edit for step in steps for edit in step.edits], old.upstream.tree, before)
     tally.counts.update(file.status for file in files)
     tally.counts.update({"files": len(files), "git apply": applied, "git three-way": merged})
-    tally.counts["proposals"] += sum(file.status == "conflict" and file.proposal is not None for file in files)
+    tally.counts["proposals"] += sum(file.status not in CARRIED and file.proposal is not None for file in files)
     flagged = [problem.path or "" for patch in patches for problem in patch.problems]
     for path in target.get("git_merge_broken", ()):
         tally.counts["git broken"] += 1

@@ -9,10 +9,12 @@ from forkq.apply import Stack, Step, respell
 from forkq.archive import identical_paths
 from forkq.errors import Problem, failures
 from forkq.merge.files import Carried, carry_edit
+from forkq.merge.outline import Source
 from forkq.merge.release import Release
 from forkq.merge.story import describe_conflicts
 from forkq.patch import edits_between, write_patch
-from forkq.soundness import Finding, examine, explain
+from forkq.refresh.mending import Mender
+from forkq.soundness import Finding, examine, explain, modules_of
 from forkq.tree import Changes, Edit, Overlay, Tree
 
 STATUSES = ("upstream", "clean", "merged", "resolved", "broken", "conflict")  # from best to worst
@@ -27,7 +29,7 @@ class CarriedPatch:
     changes: Changes
     text: str | None = None
     problems: list[Problem] = field(default_factory=list)
-    proposals: dict[str, str] = field(default_factory=dict)  # a diff for each conflicting path that has one
+    proposals: dict[str, str] = field(default_factory=dict)  # a diff for each conflicting or broken path that has one
 
     @property
     def name(self) -> str:
@@ -93,6 +95,7 @@ class Carrier:
             (f.kind, f.subject) for stack in self.old for f in examine(stack, self.kernels, only=sources | suspects)
         )
         by_name = {patch.name: patch for patch in self.patches}
+        faults: dict[str, list[Finding]] = {}
         for finding, problem in zip(findings, explain(findings, self.new, self.kernels), strict=True):
             patch = by_name.get(problem.patch or "", self.patches[-1])
             if not _is_new(finding, known):
@@ -105,6 +108,21 @@ class Carrier:
             patch.files = [
                 replace(f, status="broken") if f in at_fault and f.status != "conflict" else f for f in patch.files
             ]
+            faults.setdefault(patch.name, []).append(finding)
+        mender = Mender(modules_of(self.new, self.kernels), self._release)
+        for name, found in faults.items():
+            _propose_imports(by_name[name], found, mender)
+
+
+def _propose_imports(patch: CarriedPatch, findings: Sequence[Finding], mender: Mender) -> None:
+    for index, file in enumerate(patch.files):
+        own = [finding for finding in findings if finding.path == file.path and finding.kind in ("import", "name")]
+        carried = patch.changes.get(file.path)
+        if own and file.status == "broken" and carried and (source := Source.read(file.path, carried)):
+            old = Source.read(file.edit.path, file.edit.after) if file.edit.after else None
+            if mended := mender.mend(source, old, own):
+                patch.files[index] = replace(file, proposal={file.path: mended})
+                patch.proposals[file.path] = write_patch("", edits_between({file.path: carried}, {file.path: mended}))
 
 
 def _is_new(finding: Finding, known: Counter[tuple[str, str]]) -> bool:

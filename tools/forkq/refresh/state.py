@@ -24,7 +24,7 @@ def unpack(packed: Packed) -> Changes:
 
 @dataclass
 class Stop:
-    """*shown* is what was put in the checkout on top of *commit*. *keys* and *proposals* are by conflicting path."""
+    """*shown* is what was put in the checkout on top of *commit*. *keys* and *proposals* are by path."""
 
     patch: str
     digest: str

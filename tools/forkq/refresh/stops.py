@@ -45,7 +45,8 @@ def show(queue: Queue, stack: Stack, patch: CarriedPatch, digest: str) -> Stop:
         checkout.git.stage(list(shown))
         checkout.git.mark_unmerged({c.path: (c.edit.before, c.theirs, c.edit.after) for c in conflicts})
     keys = {carried.path: conflict_key(carried) for carried in conflicts}
-    proposals = {carried.path: pack(carried.proposal) for carried in conflicts if carried.proposal}
+    proposed = (carried for carried in patch.files if carried.path in patch.proposals)
+    proposals = {carried.path: pack(carried.proposal) for carried in proposed if carried.proposal}
     return Stop(patch.name, digest, checkout.state.head, pack(shown), keys, proposals)
 
 

@@ -21,7 +21,7 @@ from forkq.text import encode
 from forkq.tree import Edit, File, Overlay, Tree
 from forkq.upstream import KERNELS
 
-__all__ = ["Finding", "examine", "explain", "problems_of"]
+__all__ = ["Finding", "examine", "explain", "modules_of", "problems_of"]
 
 IGNORE = "# forkq: ignore"
 
@@ -36,7 +36,7 @@ def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None) -> 
     """What is unsound in *stack* with *kernels* in it, or in *only* some files. A damaged file is not judged."""
     upstream, skip = stack.upstream, stack.damaged
     before = Modules(upstream.tree, upstream.pin.source_prefix, built=upstream.built)
-    after = _modules(stack, kernels)
+    after = modules_of(stack, kernels)
     changes = stack.tree.changes | upstream.carrying(kernels)
     edits = [e for e in edits_between(upstream.tree, changes) if e.path.endswith(".py") and e.path not in skip]
     edits = [edit for edit in edits if only is None or edit.path in only]
@@ -60,7 +60,7 @@ def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None) -> 
     return sorted(set(findings), key=lambda finding: (finding.path, finding.line, finding.message))
 
 
-def _modules(stack: Stack, kernels: Tree) -> Modules:
+def modules_of(stack: Stack, kernels: Tree) -> Modules:
     upstream = stack.upstream
     tree = Overlay(upstream.tree, stack.tree.changes | upstream.carrying(kernels))
     return Modules(tree, upstream.pin.source_prefix, built=upstream.built)
@@ -133,7 +133,7 @@ def _new_reference_findings(before: Modules, after: Modules, path: str, source: 
 
 def explain(findings: Iterable[Finding], stack: Stack, kernels: Tree) -> list[Problem]:
     """*findings* as problems of the patches that caused them, each saying where a name that it misses is now."""
-    modules = _modules(stack, kernels)
+    modules = modules_of(stack, kernels)
     touching: dict[str, list[Step]] = {}
     for step in reversed(stack.steps):
         for edit in step.edits:
@@ -143,7 +143,7 @@ def explain(findings: Iterable[Finding], stack: Stack, kernels: Tree) -> list[Pr
         problem = Problem(finding.message, path=finding.path, line=finding.line, warning=finding.warning)
         if finding.kind in ("name", "import", "attribute"):
             name = finding.subject.rpartition(".")[2]
-            homes = ", ".join(modules.homes(name)[:3])
+            homes = ", ".join(modules.homes(name, near=finding.path)[:3])
             nowhere = f"No module defines {name}. Was it renamed, or did it come from a patch that was dropped?"
             problem = (
                 replace(problem, message=f"{finding.message}; {name} is in {homes}")

@@ -142,12 +142,14 @@ class Modules:
             path: self.tree[path].data for path in self.tree if path.endswith(".py") and path.startswith(self.prefix)
         }
 
-    def homes(self, name: str) -> list[str]:
-        """The modules that define *name*, or that are called so."""
+    def homes(self, name: str, near: str = "") -> list[str]:
+        """The modules that define *name*, or that are called so; those nearest to the path *near* first."""
         word = encode(name)
         defining = [path for path, data in self.sources.items() if word in data and _defines(data, name)]
         named = [path for path in self.sources if path.endswith((f"/{name}.py", f"/{name}/__init__.py"))]
-        return [self.name_of(path) for path in defining or named]
+        folders = set(parents(near))
+        paths = sorted(defining or named, key=lambda path: -len(folders.intersection(parents(path))))
+        return list(dict.fromkeys(map(self.name_of, paths)))
 
 
 def _defines(data: bytes, name: str) -> bool:
