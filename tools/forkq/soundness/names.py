@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ruff import find_ruff_bin
 
+from forkq import syntax
 from forkq.errors import ForkqError
 from forkq.soundness.finding import Finding
 from forkq.tree import File
@@ -46,8 +47,17 @@ def check_names(files: Sequence[tuple[str, File]]) -> list[list[Finding]]:
             kind, message, warning = _RULES[report["code"]]
             name = (re.findall(r"`(.+?)`", report["message"]) or ["a name"])[0]
             text = "".join(file.lines[line - 1 : line])
-            harmless = report["code"] == "F811" and not re.search(rf"\b(def|class) {name}\b", text)  # a second import
-            if not harmless and not re.search(rf"# noqa(\s*$|:.*{report['code']})", text):
+            if not _is_harmless(report["code"], name, file, text):
                 subject = name.rpartition(".")[2] if kind == "name" else name
                 findings[index].append(Finding(kind, subject, path, line, message.format(name), warning=warning))
     return findings
+
+
+def _is_harmless(code: str, name: str, file: File, line: str) -> bool:
+    if re.search(rf"# noqa(?!:)|# noqa:.*{code}", line):
+        return True
+    if code == "TC004" and (module := syntax.parse(file.data)):  # it may be imported at run time too
+        running = (statement for statement in module.body if not syntax.is_type_checking(statement))
+        names = {bound for statement in syntax.statements(list(running)) for bound in syntax.bound_names(statement)}
+        return name.rpartition(".")[2] in names
+    return code == "F811" and not re.search(rf"\b(def|class) {name}\b", line)  # a second import
