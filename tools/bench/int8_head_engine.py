@@ -87,16 +87,15 @@ def measure(model: str, switch: str) -> list[float]:
 
 
 def main() -> None:
+    print(require_gpu())
     if not (find_spec("vllm") and find_spec("vllm.forkq_kernels")):
         sys.exit("This benchmark needs the patched vLLM. Install the wheel from `make wheels` into this Python.")
     os.environ.update(ENVIRONMENT | dict(os.environ))
     os.environ["PYTHONSAFEPATH"] = "1"  # in the repository's root, kernels/ would hide Hugging Face's package
-    context = multiprocessing.get_context("forkserver")  # each engine gets a new process, but vLLM is imported once
-    context.set_forkserver_preload(["vllm.entrypoints.llm"])
+    context = multiprocessing.get_context("spawn")  # importing vLLM can touch CUDA, which a fork does not survive
     with tempfile.TemporaryDirectory() as model, ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         Path(model, "config.json").write_text(json.dumps(CONFIG))
         rows = [[label, *pool.submit(measure, model, switch).result()] for label, switch in SWITCHES.items()]
-    print(require_gpu())
     times = [f"{clock}, batch {batch}" for clock in ("GPU", "Wall") for batch in BATCHES]
     print_table(f"µs a decode step, and the KV cache within {BUDGET_GIB} GiB", ["Switch", "KV tokens", *times], rows)
 
