@@ -48,7 +48,7 @@ def identity(item: Item) -> Hashable:
         return ("assign", shape(node.targets if isinstance(node, ast.Assign) else [node.target]))
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         return ("call", shape(node.value.func), shape([a for a in node.value.args[:1] if isinstance(a, ast.Constant)]))
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+    if item.is_docstring:
         return "docstring"
     return "return" if isinstance(node, ast.Return) else item.header_shape
 

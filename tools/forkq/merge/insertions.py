@@ -29,8 +29,11 @@ def _insert_in_order(plan: Plan, block: Item, index: int, new: list[Item]) -> No
         theirs = holder.statements
     else:
         holder, theirs, position = between
-    only_imports = all(item.is_import for item in new)
-    if imports_of(new).keys() <= imports_of(holder.children).keys() if only_imports else find_run(theirs, new):
+    if all(item.is_import for item in new):
+        present = imports_of(new).keys() <= imports_of(holder.children).keys()
+    else:
+        present = bool(find_run(theirs, new))
+    if present:
         plan.rule("already upstream")
         return
     if between and theirs and find_run(new, theirs):

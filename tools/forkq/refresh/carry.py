@@ -96,7 +96,8 @@ class Carrier:
         )
         by_name = {patch.name: patch for patch in self.patches}
         faults: dict[str, list[Finding]] = {}
-        for finding, problem in zip(findings, explain(findings, self.new, self.kernels), strict=True):
+        modules = modules_of(self.new, self.kernels)
+        for finding, problem in zip(findings, explain(findings, self.new, modules), strict=True):
             patch = by_name.get(problem.patch or "", self.patches[-1])
             if not _is_new(finding, known):
                 patch.problems.append(
@@ -109,7 +110,7 @@ class Carrier:
                 replace(f, status="broken") if f in at_fault and f.status != "conflict" else f for f in patch.files
             ]
             faults.setdefault(patch.name, []).append(finding)
-        mender = Mender(modules_of(self.new, self.kernels), self._release)
+        mender = Mender(modules, self._release)
         for name, found in faults.items():
             _propose_imports(by_name[name], found, mender)
 

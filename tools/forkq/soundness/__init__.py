@@ -29,7 +29,7 @@ IGNORE = "# forkq: ignore"
 def problems_of(stack: Stack, kernels: Tree) -> list[Problem]:
     """What ``check`` reports. It leaves out what may only follow from a hunk that did not apply."""
     findings = [f for f in examine(stack, kernels) if not any(f.relies_on(path) for path in stack.damaged)]
-    return explain(findings, stack, kernels)
+    return explain(findings, stack, modules_of(stack, kernels))
 
 
 def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None) -> list[Finding]:
@@ -131,9 +131,8 @@ def _new_reference_findings(before: Modules, after: Modules, path: str, source: 
     return [finding for finding in findings if (finding.subject, new[finding.line - 1]) not in known]
 
 
-def explain(findings: Iterable[Finding], stack: Stack, kernels: Tree) -> list[Problem]:
+def explain(findings: Iterable[Finding], stack: Stack, modules: Modules) -> list[Problem]:
     """*findings* as problems of the patches that caused them, each saying where a name that it misses is now."""
-    modules = modules_of(stack, kernels)
     touching: dict[str, list[Step]] = {}
     for step in reversed(stack.steps):
         for edit in step.edits:

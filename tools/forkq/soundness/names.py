@@ -1,5 +1,6 @@
 """Undefined and doubly defined names, found by ruff: it reads fifty large files in the time pyflakes needs for one."""
 
+import ast
 import json
 import re
 import subprocess
@@ -57,7 +58,6 @@ def _is_harmless(code: str, name: str, file: File, line: str) -> bool:
     if re.search(rf"# noqa(?!:)|# noqa:.*{code}", line):
         return True
     if code == "TC004" and (module := syntax.parse(file.data)):  # it may be imported at run time too
-        running = (statement for statement in module.body if not syntax.is_type_checking(statement))
-        names = {bound for statement in syntax.statements(list(running)) for bound in syntax.bound_names(statement)}
-        return name.rpartition(".")[2] in names
+        running = [statement for statement in module.body if not syntax.is_type_checking(statement)]
+        return name.rpartition(".")[2] in syntax.bindings(ast.Module(running, []))
     return code == "F811" and not re.search(rf"\b(def|class) {name}\b", line)  # a second import
