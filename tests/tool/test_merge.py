@@ -306,8 +306,9 @@ def test_lines_that_upstream_put_elsewhere_are_not_doubled_in_silence():
     assert (carried.status, texts(carried.proposal)) == ("conflict", {PATH: theirs})
 
 
-def test_new_lines_do_not_slip_behind_another_closing_bracket():
-    stock, formatted = ["a = f(x)", "b = (", "    g(x)", ")"], ["a = f(", "    x", ")", "b = g(x)"]
+@pytest.mark.parametrize("gap", [[], [""]])
+def test_new_lines_do_not_slip_behind_another_closing_bracket(gap):
+    stock, formatted = ["a = f(x)", "b = (", "    g(x)", ")"], ["a = f(", "    x", ")", *gap, "b = g(x)"]
     carried = carry(function(*stock, "", "z()"), function(*stock, "m = b", "", "z()"), function(*formatted, "", "z()"))
     assert texts(carried.changes) == {PATH: function(*formatted, "m = b", "", "z()")}
 
