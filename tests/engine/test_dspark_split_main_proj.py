@@ -139,9 +139,16 @@ def test_switched_off_equals_stock(engines, series, results, models, x):
 
 
 @pytest.mark.gpu
-def test_on_the_gpu_and_in_graph_replay(engines, series, models, x):
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_on_the_gpu_and_in_graph_replay(engines, series, models, x, ranks):
     arguments = {"models": {layout: models[layout] for layout in LAYOUTS}, "x": x, "batches": BATCHES}
-    (results,) = engines(series).run("dspark_split_main_proj:on_gpu", device="cuda", ranks=1, env=ON, **arguments).value
+    results = (
+        engines(series).run("dspark_split_main_proj:on_gpu", device="cuda", ranks=ranks, env=ON, **arguments).value
+    )
     for layout in LAYOUTS:
-        check(results[layout], models[layout], x)
-        assert results[layout]["stock_batches"] == [17, 200]
+        for rank in results:
+            check(rank[layout], models[layout], x)
+            assert all(map(torch.equal, rank[layout]["outputs"], results[0][layout]["outputs"]))
+            assert rank[layout]["stock_batches"] == [17, 200]
+        replayed = torch.cat([rank[layout]["replayed_shard"] for rank in results], 1)
+        assert relative_error(replayed, x[:6].double() @ models[layout]["weight"].T) < 0.003

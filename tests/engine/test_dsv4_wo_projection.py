@@ -197,9 +197,10 @@ def test_lora_on_both_layers(results, models, inputs, adapters):
 
 
 @pytest.mark.gpu
-def test_triton_on_the_gpu_and_in_graph_replay(engines, series, models, inputs):
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_triton_on_the_gpu_and_in_graph_replay(engines, series, models, inputs, ranks):
     options = first(inputs, 200) | {"batches": BATCHES, "classes": CLASSES}
     variants = {scales: model | options for scales, model in models.items()}
-    outcome = engines(series).run("dsv4_wo_projection:on_gpu", device="cuda", ranks=1, env=TRITON, variants=variants)
+    run = engines(series).run("dsv4_wo_projection:on_gpu", device="cuda", ranks=ranks, env=TRITON, variants=variants)
     for scales, model in models.items():
-        check_ranks([outcome.value[0][scales]], model, inputs, CLASSES)
+        check_ranks([rank[scales] for rank in run.value], model, inputs, CLASSES)

@@ -174,10 +174,11 @@ def test_an_inconsistent_checkpoint_is_refused_by_name(patched, series, label, m
 
 
 @pytest.mark.gpu
-def test_gpu_logits_match_the_dequantized_model(engines, cases):
+@every_release
+def test_gpu_logits_match_the_dequantized_model(engines, cases, series):
     both = cases["hybrid"][0], {"VLLM_INT8_LM_HEAD": "exact"}, cases["hybrid"][2]
     chosen = {"hybrid": cases["hybrid"], "reference": cases["reference"], "both": both}
-    runs = engines("vllm/0.28.0").run_cases(chosen, device="cuda")
+    runs = engines(series).run_cases(chosen, device="cuda")
     errors = [error(runs[label], runs["reference"]) for label in ("hybrid", "both")]
     print("relative error of the logits:", errors)
     assert len(fp8_layers(runs["hybrid"].value["methods"])) == 4

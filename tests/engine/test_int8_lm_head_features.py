@@ -241,7 +241,7 @@ def on_gpu(engine, scenario, env, arguments):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("series", RELEASES[:2])
+@pytest.mark.parametrize("series", RELEASES)
 @pytest.mark.parametrize("switch", ["1", "exact"])
 def test_gpu_decodes_through_the_kernels(engines, models, series, switch):
     arguments = {"model": models["untied", 0], "prompt": list(range(60))}

@@ -149,13 +149,16 @@ def other_draft(group):
 
 @torch.no_grad()
 def on_gpu(models, x, batches, **group):
+    """The ranks share the first GPU."""
     join(**group)
     results = {}
     for label, model in models.items():
         draft = build(model["folder"])
-        load(draft, model["tensors"]).cuda()
+        layer = load(draft, model["tensors"]).cuda()
         draft.stages[0].main_norm.cuda()
-        in_graph = replayed(draft.project_target_hidden, x[:6].cuda())  # the very first call
-        results[label] = run_batches(draft, x.cuda(), batches)
-        results[label]["outputs"].append(in_graph)
+        with mock.patch.object(layer, "gather_output", False):  # a graph cannot hold gloo's gather
+            shard = replayed(lambda rows, layer=layer: layer(rows)[0], x[:6].cuda())  # the very first call
+        results[label] = run_batches(draft, x.cuda(), batches) | {"replayed_shard": shard}
+        if group["world_size"] == 1:
+            results[label]["outputs"].append(replayed(draft.project_target_hidden, x[:6].cuda()))
     return results

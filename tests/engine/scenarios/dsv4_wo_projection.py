@@ -3,6 +3,7 @@
 from unittest import mock
 
 import torch
+from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.models.deepseek_v4.nvidia.ops import o_proj
 
 from . import dsv4_support as support
@@ -32,6 +33,13 @@ def project(attention, o, positions, rank):
     return attention._o_proj(local_heads(attention, o, rank), positions.to(DEVICE)).cpu()
 
 
+def project_in_graph(attention, o, positions, rank):
+    """A graph cannot hold gloo's all-reduce, so that follows the replay."""
+    with mock.patch.object(attention.wo_b, "reduce_results", False):
+        share = replayed(attention._o_proj, local_heads(attention, o, rank), positions.cuda())
+    return tensor_model_parallel_all_reduce(share.cuda()).cpu()
+
+
 def weight_bytes(attention):
     tensors = [*attention.wo_a.state_dict().values(), *attention.wo_b.state_dict().values()]
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
@@ -54,8 +62,7 @@ def triton_backend(group, folder, tensors, o, positions, batches, classes):
                 assert type(attention) is ATTENTION[kind]
                 outputs = []
                 if DEVICE.type == "cuda":
-                    inputs = local_heads(attention, o[:6], rank), positions[:6].cuda()
-                    outputs.append(replayed(attention._o_proj, *inputs))
+                    outputs.append(project_in_graph(attention, o[:6], positions[:6], rank))
                 else:
                     block_fp8.INTERPRETED = inverse_rope.INTERPRETED = group["world_size"] == 2 and not results
                     outputs.append(project(attention, o[:6], positions[:6], rank))

@@ -5,6 +5,7 @@ import os
 
 from vllm.platforms import current_platform
 
+PLAIN_COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 RUNNING = []  # an engine that is collected shuts down, which takes seconds; the harness ends the processes anyway
 
 
@@ -32,13 +33,18 @@ def start(model, **arguments):
 
 @contextlib.contextmanager
 def tensor_parallel(rank, world_size, init_method, config=None):
-    """Joins the ranks of ``Engine.run(ranks=N)`` over gloo, so that vLLM's parallel layers can be built."""
+    """Joins the ranks of ``Engine.run(ranks=N)`` over gloo, so that vLLM's parallel layers can be built.
+
+    On a GPU they share the first device, which NCCL would refuse.
+    """
     from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
 
     config = config or VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["none"]))
+    if not current_platform.is_cpu():
+        current_platform.get_device_communicator_cls = lambda: PLAIN_COMMUNICATOR
     with set_current_vllm_config(config):
-        init_distributed_environment(world_size, rank, init_method, rank, backend="gloo")
+        init_distributed_environment(world_size, rank, init_method, rank if current_platform.is_cpu() else 0, "gloo")
         initialize_model_parallel(world_size)
         yield config
 
