@@ -10,8 +10,10 @@ Inputs are not quantized, and sums are fp32. The kernels assume finite weights a
 import torch
 
 from . import block_fp8_tiling as tiling
+from . import block_fp8_wide as wide
 from .block_fp8_kernel import Rope, expand, multiply
-from .inverse_rope import INTERPRETED, check_rope, inverse_rope
+from .inverse_rope import check_rope, inverse_rope
+from .launch import INTERPRETED, traits
 
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
@@ -54,16 +56,24 @@ def matmul_reference(
     x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]
 ) -> torch.Tensor:
     """``matmul`` in plain torch, in at least fp32."""
-    wide = dequantize_reference(weight, scale, block, torch.promote_types(x.dtype, torch.float32))
+    dense = dequantize_reference(weight, scale, block, torch.promote_types(x.dtype, torch.float32))
     if x.ndim == 2:
-        return (x.to(wide.dtype) @ wide.T).to(x.dtype)
-    return torch.einsum("tgk,gnk->tgn", x.to(wide.dtype), wide.unflatten(0, (x.shape[1], -1))).to(x.dtype)
+        return (x.to(dense.dtype) @ dense.T).to(x.dtype)
+    return torch.einsum("tgk,gnk->tgn", x.to(dense.dtype), dense.unflatten(0, (x.shape[1], -1))).to(x.dtype)
 
 
 def _choose(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int], rotates: bool) -> tiling.Tiling:
     tokens, groups, k = x.shape
-    multiprocessors = tiling.traits(x.device).multiprocessors
+    multiprocessors = traits(x.device).multiprocessors
     return tiling.choose(tokens, groups, len(weight) // groups, k, block[1], rotates, multiprocessors)
+
+
+def _choose_wide(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int]) -> tiling.Tiling | None:
+    gpu = traits(x.device)
+    if not gpu.hopper or len(x) not in tiling.WIDE_TOKENS:
+        return None
+    tile = tiling.choose_wide(len(x), *weight.shape, gpu.multiprocessors)
+    return tile if wide.fits(x, weight, block, tile) else None
 
 
 def matmul(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
@@ -89,7 +99,9 @@ def matmul(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tu
         return x.new_empty(*x.shape[:-1], len(weight) // groups)
     if x.is_cpu and not INTERPRETED:
         return matmul_reference(x, weight, scale, block)
-    if tokens <= tiling.max_tokens(block[1]):
+    if tile := _choose_wide(grouped, weight, block):
+        out = wide.multiply(grouped, weight, scale, block, tile)
+    elif tokens <= tiling.max_tokens(block[1]):
         grouped = grouped if grouped.stride(2) == 1 else grouped.contiguous()
         out = multiply(grouped, weight, scale, block, _choose(grouped, weight, block, rotates=False))
     else:

@@ -14,11 +14,10 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
-from .block_fp8_tiling import Tiling, traits
-from .inverse_rope import INTERPRETED, load_angles, narrow, unrotate
+from .block_fp8_tiling import Tiling
+from .inverse_rope import load_angles, narrow, unrotate
+from .launch import INTERPRETED, follow_previous_kernel, traits
 
 
 class Rope(NamedTuple):
@@ -109,14 +108,6 @@ def _add_slabs(sums: tl.tensor) -> tl.tensor:
     return flat.reshape(sums.shape[2], sums.shape[1])
 
 
-@triton.jit
-def _follow_previous_kernel() -> None:
-    """Wait for the previous kernel's results, and let the next one's launch overlap this one: 1 µs a launch."""
-    if not INTERPRETED and cuda_capability_geq(9):
-        gdc_wait()
-        gdc_launch_dependents()
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     x: tl.tensor,
@@ -156,7 +147,7 @@ def _multiply(
     first = tl.program_id(0).to(tl.uint32) * SHARE
     last = tl.minimum(first + SHARE, GROUPS * TILES * STEPS)
 
-    _follow_previous_kernel()
+    follow_previous_kernel()
     if ROPE > 0:  # the rotary channels end a head, and so end a step
         cos, sin = load_angles(positions, cos_sin, token, live, tl.arange(0, WIDTH // 2) - (WIDTH - ROPE) // 2, ROPE)
     sums = tl.zeros((SLABS, ROWS, BATCH) if SLABS > 1 else (ROWS, BATCH), tl.float32)
@@ -220,7 +211,7 @@ def _add_slots(
     n = tile % TILES * ROWS + tl.arange(0, ROWS)[None, :]
     index, mask = (token * GROUPS + tile // TILES) * N + n, (token < tokens) & (n < N)
     written = tl.where(mask, ((tile + 1) * STEPS - 1) // SHARE - tile * STEPS // SHARE + 1, 0)
-    _follow_previous_kernel()
+    follow_previous_kernel()
     total = tl.load(slots + index, mask=mask)
     for slot in tl.static_range(1, SLOTS):
         total += tl.load(slots + slot * tokens * (GROUPS * N) + index, mask=slot < written, other=0.0)

@@ -1,12 +1,12 @@
 """How ``block_fp8`` divides a product among a GPU's multiprocessors.
 
-The figures are microseconds on an H200 with a cold L2. Every tiling fits the 99 KiB of shared memory of SM12x.
+The figures are microseconds on an H200 with a cold L2. Every tiling of ``choose`` fits the 99 KiB of shared memory of
+SM12x. Those of ``choose_wide`` are for Hopper alone.
 """
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
-import torch
 import triton
 
 
@@ -23,25 +23,15 @@ class Tiling(NamedTuple):
         return self.slab * self.slabs
 
 
-class Traits(NamedTuple):
-    multiprocessors: int
-    overlaps_launches: bool  # has programmatic dependent launch
-
-
-@cache
-def traits(device: torch.device) -> Traits:
-    if device.type != "cuda":  # the interpreter, or compiling without a GPU
-        return Traits(132, False)
-    properties = torch.cuda.get_device_properties(device)
-    return Traits(properties.multi_processor_count, properties.major >= 9)
-
-
 # Above this, rotating inside the product spills registers: 24 against 14 without it, for wo_a at 32 rows.
 MAX_ROTATED_TOKENS = 16
 
+# What block_fp8_wide takes. Below, the thin kernel is as fast. Above, it beats expanding only at some shapes.
+WIDE_TOKENS = range(17, 257)
+
 
 def max_tokens(block_k: int) -> int:
-    """The largest batch that the kernel takes: two tiles. Beyond it, expanding the weight for cuBLAS is faster."""
+    """The largest batch that the thin kernel takes: two tiles. Beyond it, expanding for cuBLAS is faster."""
     return 128 if block_k >= 128 else 64
 
 
@@ -74,3 +64,17 @@ def choose(tokens: int, groups: int, n: int, k: int, block_k: int, rotates: bool
     # A program that crosses into the next tile writes twice, which costs more than a little imbalance.
     fitting = (s for s in range(share, share + share // 16 + 1) if steps % s == 0 or s % steps == 0)
     return tile._replace(share=next(fitting, share))
+
+
+@lru_cache(maxsize=4096)
+def choose_wide(tokens: int, outputs: int, k: int, multiprocessors: int) -> Tiling:
+    """Tuned on DeepSeek-V4's output projection at each TP size. Tiles of more than 64 weight rows were slower."""
+    row_tiles, steps, least_share = triton.cdiv(outputs, 64), triton.cdiv(k, 128), 8
+    # A tile far over the batch's edge loads slowly: 31 at 72 rows of 4096 × 8192, against 24 at 128.
+    batch = 32 if tokens <= 32 else 128 if tokens >= 128 and triton.cdiv(tokens, 64) % 2 == 0 else 64
+    while batch > 32 and row_tiles * triton.cdiv(tokens, batch) * steps < 0.9 * multiprocessors * least_share:
+        batch //= 2
+    # The programs that share a multiprocessor, and as many stages as then fit its shared memory.
+    resident, stages = (2, 3) if batch == 128 else (3, 3) if tokens > 128 else (2, 4)
+    parts = resident * multiprocessors // (row_tiles * triton.cdiv(tokens, batch))
+    return Tiling(batch, 64, 128, 1, stages, triton.cdiv(steps, max(1, min(parts, steps // least_share))))

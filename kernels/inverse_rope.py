@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from .launch import INTERPRETED, follow_previous_kernel, traits
 
 
 @triton.jit
@@ -62,6 +62,7 @@ def _inverse_rope(
     channel = tl.arange(0, WIDTH)[None, :]
     token, live = row // HEADS, row < count
     mask = live[:, None] & (channel < HEAD)
+    follow_previous_kernel()
     x = tl.load(o + (token * token_stride + row % HEADS * head_stride)[:, None] + channel, mask=mask)
     cos, sin = load_angles(positions, cos_sin, token, live, tl.arange(0, WIDTH // 2) - (HEAD - ROPE) // 2, ROPE)
     tl.store(out + row[:, None] * HEAD + channel, unrotate(x, cos, sin), mask=mask)
@@ -103,5 +104,6 @@ def inverse_rope(o: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor
     _inverse_rope[(triton.cdiv(tokens * heads, rows),)](
         o, positions.contiguous(), cos_sin.contiguous(), out, tokens * heads, *o.stride()[:2],
         HEADS=heads, HEAD=head, ROPE=cos_sin.shape[1], ROWS=rows, WIDTH=width,
+        launch_pdl=traits(o.device).overlaps_launches,
     )  # fmt: skip
     return out

@@ -1,12 +1,13 @@
 """The block-scaled FP8 product against fp64, on a GPU or else in the interpreter, and compiled for other GPUs."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
-from forkq_kernels import block_fp8, block_fp8_kernel
-from forkq_kernels.block_fp8_tiling import Tiling, choose
+from forkq_kernels import block_fp8, block_fp8_kernel, block_fp8_wide
+from forkq_kernels.block_fp8_tiling import WIDE_TOKENS, Tiling, choose, choose_wide
 from forkq_kernels.inverse_rope import inverse_rope, inverse_rope_reference
 from tests.kernels.offline import SHARED_LIMIT, compile_launches
 
@@ -23,6 +24,14 @@ FINITE_CODES = torch.tensor([code for code in range(256) if code & 127 != 127], 
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=[False, True], ids=["any GPU", "Hopper"])
+def hopper(request, monkeypatch):
+    """Chooses the kernels as for that GPU. Triton compiles Hopper's for the others too."""
+    real = block_fp8.traits
+    monkeypatch.setattr(block_fp8, "traits", lambda device: real(device)._replace(hopper=request.param))
+    return request.param
 
 
 def random_weight(n, k, block, dtype):
@@ -97,6 +106,56 @@ def test_programs_may_start_and_end_anywhere_in_a_tile(share):
     assert_rounded(out, block_fp8.matmul_reference(x.double(), *weight))
 
 
+def test_the_wide_kernel_reads_every_code_exactly():
+    weight = torch.zeros(256, 256, dtype=torch.uint8)
+    weight[torch.arange(254), torch.arange(254)] = FINITE_CODES
+    exponents = torch.tensor([[57, 1], [197, 1], [254, 127], [254, 60]], dtype=torch.uint8)
+    operands = weight.view(E4M3).to(DEVICE), exponents.to(DEVICE), (64, 128)
+    x = torch.ones(20, 1, 256, dtype=torch.bfloat16, device=DEVICE)
+    out = block_fp8_wide.multiply(x, *operands, Tiling(32, 64, 128, 1, 4, 2))
+    assert torch.equal(out.double(), block_fp8.matmul_reference(x.double(), *operands))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, E8M0])
+@pytest.mark.parametrize(("tokens", "batch", "share"), [(17, 32, 5), (33, 32, 1), (100, 64, 2), (200, 128, 3)])
+def test_the_wide_kernel_with_ragged_batches_and_parts(dtype, tokens, batch, share):
+    x, weight = random_input(tokens, 2, 640), random_weight(384, 640, (128, 256 if share == 2 else 128), dtype)
+    out = block_fp8_wide.multiply(x, *weight, Tiling(batch, 64, 128, 1, 3, share))
+    assert_rounded(out, block_fp8.matmul_reference(x.double(), *weight))
+
+
+def shifted(tensor, by):
+    """A copy at an address that is not a multiple of 16."""
+    return tensor.new_empty(tensor.numel() + by)[by:].view_as(tensor).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    ("change", "takes_it"),
+    [
+        pytest.param({}, True, id="plain"),
+        pytest.param({"x": lambda: random_input(20, 3, 256)[:, :2]}, True, id="padded tokens"),
+        pytest.param({"x": lambda: random_input(20, 1, 512)[..., :256]}, True, id="one padded group"),
+        pytest.param({"x": lambda: random_input(16, 2, 256)}, False, id="few tokens"),
+        pytest.param({"x": lambda: random_input(20, 2, 512)[..., :256]}, False, id="padded groups"),
+        pytest.param({"x": lambda: random_input(20, 1, 260)[..., :256]}, False, id="odd stride"),
+        pytest.param({"x": lambda: random_input(1, 2, 256).expand(20, -1, -1)}, False, id="repeated token"),
+        pytest.param({"x": lambda: random_input(256, 1, 20).permute(2, 1, 0)}, False, id="transposed"),
+        pytest.param({"x": lambda: shifted(random_input(20, 2, 256), 4)}, False, id="odd input address"),
+        pytest.param({"x": lambda: random_input(20, 4, 256)}, False, id="groups within a tile"),
+        pytest.param({"x": lambda: random_input(20, 2, 192)}, False, id="partial step"),
+        pytest.param({"block": (32, 128)}, False, id="short blocks"),
+        pytest.param({"block": (128, 32)}, False, id="narrow blocks"),
+        pytest.param({"shift": 8}, False, id="odd weight address"),
+    ],
+)
+def test_only_hopper_takes_the_wide_kernel_and_only_where_it_fits(hopper, monkeypatch, change, takes_it):
+    x = change.get("x", lambda: random_input(20, 2, 256))()
+    weight, scale, block = random_weight(128, x.shape[2], change.get("block", (128, 128)), E8M0)
+    monkeypatch.setattr(block_fp8_wide, "multiply", mock.Mock(wraps=block_fp8_wide.multiply))
+    check_matmul(x, (shifted(weight, change.get("shift", 0)), scale, block))
+    assert block_fp8_wide.multiply.called == (hopper and takes_it)
+
+
 @pytest.mark.parametrize(("block", "dtype"), LAYOUTS)
 def test_prefill(block, dtype):
     check_matmul(random_input(130, 2, 200), random_weight(40, 200, block, dtype), roundings=2)
@@ -113,12 +172,13 @@ def test_tiny_and_huge_inputs(size):
     check_matmul(random_input(4, 256) * size, random_weight(32, 256, (32, 32), E8M0))
 
 
-def test_a_row_of_nan_stays_in_its_row():
-    x, weight = random_input(4, 512), random_weight(32, 512, (128, 128), E8M0)
+@pytest.mark.parametrize("tokens", [4, 40])
+def test_a_row_of_nan_stays_in_its_row(hopper, tokens):
+    x, weight = random_input(tokens, 512), random_weight(64, 512, (128, 128), E8M0)
     clean = block_fp8.matmul(x, *weight)
     x[2] = torch.nan
     out = block_fp8.matmul(x, *weight)
-    assert out[2].isnan().all() and torch.equal(out[[0, 1, 3]], clean[[0, 1, 3]])
+    assert out[2].isnan().all() and torch.equal(out[:2], clean[:2]) and torch.equal(out[3:], clean[3:])
 
 
 def test_no_tokens():
@@ -187,6 +247,14 @@ def test_only_small_weights_take_whole_tiles():
     assert (small.share * small.width, large.share * large.width) == (1024, 8192 / 2)
 
 
+@pytest.mark.parametrize(("outputs", "k"), [(8192, 4096), (4096, 8192), (1024, 4096), (4096, 1024), (1280, 15360)])
+def test_wide_tilings_use_most_multiprocessors(outputs, k):
+    for tokens in WIDE_TOKENS:
+        tiling = choose_wide(tokens, outputs, k, 132)
+        programs = -(-tokens // tiling.batch) * outputs // tiling.rows * -(-k // (tiling.share * tiling.width))
+        assert 120 <= programs <= 3 * 132 or (tokens <= 32 and outputs * k == 2**22), (tokens, tiling)
+
+
 def launches(arch):
     """One launch for each tiling, with the operands that need the most shared memory."""
 
@@ -214,6 +282,21 @@ def test_compiles_for_other_gpus():
             assert ("griddepcontrol.wait" in kernel.ptx) == (kernel.arch >= 90)
 
 
+def wide_launches(arch):
+    weight, scale = torch.empty(8192, 4096, dtype=E4M3), torch.empty(64, 32, dtype=E8M0)
+    for tokens in (32, 64, 256):
+        x, tiling = torch.empty(tokens, 8, 4096, dtype=torch.bfloat16), choose_wide(tokens, 8192, 4096, 132)
+        block_fp8_wide.multiply(x, weight, scale, (128, 128), tiling)
+
+
+def test_two_wide_programs_fit_a_multiprocessor_of_hopper():
+    products = [kernel for kernel in compile_launches(wide_launches, [90]) if kernel.name == "_multiply_wide"]
+    assert len(products) == 3
+    for kernel in products:
+        assert 2 * kernel.shared <= SHARED_LIMIT[90] and not kernel.spilled, kernel[:5]
+        assert "wgmma" in kernel.ptx and "cp.async.bulk.tensor" in kernel.ptx
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("block", "dtype"), LAYOUTS)
 @pytest.mark.parametrize("n", [1280, 5120])
@@ -225,23 +308,26 @@ def test_main_proj_at_full_size(block, dtype, n):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("groups", [8, 4, 2, 1])
-@pytest.mark.parametrize("tokens", [3, 16, 24, 100, 700])
-def test_output_projection_at_full_size(groups, tokens):
+@pytest.mark.parametrize("tokens", [3, 16, 24, 100, 200, 700])
+def test_output_projection_at_full_size(hopper, groups, tokens):
     o = random_input(tokens, 64, 512)[:, : 8 * groups]
     check_unrotate_matmul(o, random_rope(tokens), random_weight(1024 * groups, 4096, (128, 128), E8M0))
     check_matmul(random_input(tokens, 1024 * groups), random_weight(4096, 1024 * groups, (128, 128), E8M0), 2)
 
 
 @pytest.mark.gpu
-def test_two_streams_replay_graphs_at_once_and_repeat_exactly():
-    first, second = random_weight(1280, 5120, (32, 32), E8M0), random_weight(5120, 1280, (32, 32), E8M0)
+@pytest.mark.parametrize(("tokens", "side"), [(6, 32), (24, 128), (100, 128), (256, 128)])
+def test_two_streams_replay_graphs_at_once_and_repeat_exactly(tokens, side):
+    first, second = random_weight(1280, 5120, (side, side), E8M0), random_weight(5120, 1280, (side, side), E8M0)
+    rope = random_rope(tokens)
 
     def chain(x):  # every launch overlaps the one whose result it reads
         for _ in range(4):
+            x = inverse_rope(x.view(tokens, 10, 512), *rope).flatten(1)
             x = block_fp8.matmul(block_fp8.matmul(x, *first), *second)
         return x
 
-    inputs, graphs, outputs = [random_input(6, 5120) for _ in range(2)], [], []
+    inputs, graphs, outputs = [random_input(tokens, 5120) for _ in range(2)], [], []
     for x in inputs:
         graphs.append(torch.cuda.CUDAGraph())
         with torch.cuda.graph(graphs[-1]):  # the first call, which compiles, is under capture

@@ -16,7 +16,8 @@ Projection = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor] 
 
 HIDDEN, HEADS, HEAD, ROPE, GROUPS, RANK = 4096, 64, 512, 64, 8, 1024
 WIDTH, BLOCK, POSITIONS = HEADS * HEAD // GROUPS, (128, 128), 8192
-TOKENS = {1: (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 512, 2048, 8192), 2: (1, 16), 4: (1, 16), 8: (1, 16)}  # by TP
+TOKENS: dict[int, tuple[int, ...]] = {1: (1, 2, 4, 6, 8, 12, 16, 32, 64, 96, 128, 256, 512, 2048, 8192)}  # by TP
+TOKENS |= dict.fromkeys((2, 4, 8), (1, 16, 64))
 
 
 def triton(wo_a: Weight, wo_b: Weight) -> Projection:
