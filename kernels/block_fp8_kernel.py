@@ -274,7 +274,9 @@ def multiply(
     overlap = traits(x.device).overlaps_launches
     positions, cos_sin, head = rope or (None, None, 0)
     # Left alone, ptxas squeezes narrow slabs into 96 registers, for an occupancy that they never reach: 0.3 to 0.7 µs.
-    registers = 168 if tiling.slab == 32 and tiling.batch <= 16 and rope is None else None
+    # Tall tiles with MXFP8 scales do best in between: 24.5 µs against 24.7 at 5120 × 15360.
+    squeezed = tiling.slab == 32 and tiling.batch <= 16 and rope is None
+    registers = (128 if tiling.rows == 64 else 168) if squeezed else None
     _multiply[triton.cdiv(tiles * steps, share), triton.cdiv(tokens, tiling.batch)](
         x, *_as_bytes(weight, scale), sums, positions, cos_sin, tokens, *x.stride()[:2],
         GROUPS=groups, N=n, K=k, BLOCK_N=block[0], BLOCK_K=block[1],

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import triton
 
+from .launch import Traits, traits  # noqa: F401  (patches may import them from here)
+
 
 class Tiling(NamedTuple):
     batch: int  # rows of the input in a tile
