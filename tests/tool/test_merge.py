@@ -306,6 +306,26 @@ def test_lines_that_upstream_put_elsewhere_are_not_doubled_in_silence():
     assert (carried.status, texts(carried.proposal)) == ("conflict", {PATH: theirs})
 
 
+@pytest.mark.parametrize("head", ["", "class Layer:\n"])
+@pytest.mark.parametrize("new", ["logger = init_logger(__name__)", "eps: float = 1e-6", "register(A)", "def f(): ..."])
+def test_a_short_statement_is_not_doubled_when_the_rest_is_in_doubt(head, new):
+    def module(*lines):
+        return head + "".join(f"{'    ' * bool(head)}{line}\n" for line in lines)
+
+    rest = [f"x{number} = {number}" for number in range(9)]
+    mine, theirs = module(new, "", *rest, "x8 = 80"), module(*rest[:4], new, *rest[4:])
+    carried = carry(module(*rest), mine, theirs)
+    right = module(*rest[:4], new, *rest[4:], "x8 = 80")
+    assert texts(carried.proposal or carried.changes) == {PATH: right}
+
+
+def test_a_statement_that_the_patch_itself_repeats_stays():
+    rest = "".join(f"x{number} = {number}\n" for number in range(9))
+    base, mine = f"reset()\n{rest}", f"reset()\n{rest}reset()\n"
+    carried = carry(base, mine, base.replace("x3 = 3", "x3 = 30"))
+    assert (carried.status, texts(carried.changes)) == ("clean", {PATH: mine.replace("x3 = 3", "x3 = 30")})
+
+
 @pytest.mark.parametrize("gap", [[], [""]])
 def test_new_lines_do_not_slip_behind_another_closing_bracket(gap):
     stock, formatted = ["a = f(x)", "b = (", "    g(x)", ")"], ["a = f(", "    x", ")", *gap, "b = g(x)"]

@@ -72,12 +72,13 @@ def carry_edit(edit: Edit, release: Release) -> Carried:
 def _second_look(carried: Carried, before: File, after: File, theirs: File, release: Release) -> Carried:
     """*carried* has no conflict, but holds lines that were merged without being understood."""
     path, result = carried.path, carried.changes.get(carried.path) or theirs
-    if path.endswith(".py") and suspicions.may_have_slipped(before, after, theirs):
+    python = path.endswith(".py")
+    if python and suspicions.may_have_slipped(before, after, theirs):
         whole = _resolve(carried, before.lines, after, theirs, release)
         files = whole.files or {}
         if whole.certain and shape(syntax.parse(files.get(path, theirs).data)) != shape(syntax.parse(result.data)):
             return replace(carried, status="resolved", changes={**files}, rules=whole.rules)
-    if not (merge := suspicions.doubled(before, after, theirs, result)).conflicts:
+    if not (merge := suspicions.doubled(before, after, theirs, result, python=python)).conflicts:
         return carried
     changes = carried.changes | {path: File.of(merge.lines())}
     reasons = [(conflict.my_lines, "upstream added the same lines elsewhere") for conflict in merge.conflicts]

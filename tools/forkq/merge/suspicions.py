@@ -1,11 +1,16 @@
 """Signs that a merge by lines, however clean, may be wrong."""
 
+import ast
 import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
+from itertools import groupby
 
+from forkq import syntax
 from forkq.diff import compare
 from forkq.merge.lines import Conflict, Merge
-from forkq.merge.outline import skeleton
+from forkq.merge.outline import is_gap, shape, skeleton
 from forkq.text import decode
 from forkq.tree import File
 
@@ -33,19 +38,56 @@ def may_have_slipped(before: File, after: File, theirs: File) -> bool:
     return False
 
 
-def doubled(before: File, after: File, theirs: File, result: File) -> Merge:
+def doubled(before: File, after: File, theirs: File, result: File, *, python: bool = False) -> Merge:
     """*result*, with a conflict for each run of lines that it adds although upstream has it newly too."""
-    parts: list[list[str] | Conflict] = []
-    position = 0
-    for change in compare(theirs.lines, result.lines):
-        lines = result.lines[change.b0 : change.b1]
-        if change.a0 < change.a1 or len(code := skeleton("".join(lines))) <= _TELLING:
+    changes = compare(theirs.lines, result.lines)
+    suspects: set[int] = set()
+    for change in changes:
+        if change.a0 < change.a1 or len(code := skeleton("".join(result.lines[change.b0 : change.b1]))) <= _TELLING:
             continue
         new = _times(code, theirs)
         if new and _times(code, before) < new and _times(code, result) > max(_times(code, after), new):
-            parts += [result.lines[position : change.b0], Conflict([], lines, [], change.b0)]
-            position = change.b1
-    return Merge([*parts, result.lines[position:]])
+            suspects.update(range(change.b0, change.b1))
+    if python and (added := {line for change in changes for line in range(change.b0, change.b1)}):
+        suspects.update(_second_copies(after, theirs, result, added))
+    for run in (range(change.b0, change.b1) for change in changes if change.a0 == change.a1):
+        if suspects.intersection(run) and all(line in suspects or not result.lines[line].strip() for line in run):
+            suspects.update(run)  # or its blank lines would be left over
+    parts: list[list[str] | Conflict] = []
+    for suspect, group in groupby(range(len(result.lines)), suspects.__contains__):
+        numbers = list(group)
+        lines = result.lines[numbers[0] : numbers[-1] + 1]
+        parts.append(Conflict([], lines, [], numbers[0]) if suspect else lines)
+    return Merge(parts)
+
+
+def _second_copies(after: File, theirs: File, result: File, added: set[int]) -> Iterator[int]:
+    """The lines of statements, however short, that a module or class now holds more often than on either side."""
+    for key, copies in _repeats(result).items():
+        if len(copies) > max(len(_repeats(side).get(key, ())) for side in (after, theirs)):
+            mine = max(copies, key=lambda lines: len(added.intersection(lines)) / len(lines))
+            start = mine.start
+            while start - 1 in added and is_gap(result.lines[start - 1]):
+                start -= 1
+            yield from range(start, mine.stop)
+
+
+def _repeats(file: File) -> dict[Hashable, list[range]]:
+    """The lines of the definitions, assignments and calls that stand more than once in one module or class."""
+    if not (module := syntax.parse(file.data)):
+        return {}
+    namesakes: dict[Hashable, list[ast.stmt]] = defaultdict(list)  # shapes are too slow to take of everything
+    classes = [(name, node.body) for name, node in syntax.definitions(module) if isinstance(node, ast.ClassDef)]
+    for scope, body in [("", module.body), *classes]:
+        for statement in body:
+            call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+            if call or isinstance(statement, syntax.Definition | ast.Assign | ast.AnnAssign):
+                namesakes[scope, *syntax.bound_names(statement)].append(statement)
+    copies: dict[Hashable, list[range]] = defaultdict(list)
+    for name, group in namesakes.items():
+        for statement in group if len(group) > 1 else ():
+            copies[name, shape(statement)].append(range(syntax.first_line(statement) - 1, syntax.last_line(statement)))
+    return {key: found for key, found in copies.items() if len(found) > 1}
 
 
 def _times(code: str, file: File) -> int:
