@@ -15,6 +15,14 @@ from forkq.tree import Edit, File
 from tests.tool.support import ROOT
 
 FILES = 80
+# Backports of which the rules understand only a part, so that the rest merges by its lines.
+AWKWARD = {
+    "vllm/model_executor/models/minicpmo.py",
+    "vllm/model_executor/models/transformers/fusers/moe.py",
+    "vllm/third_party/deep_gemm/mega/__init__.py",
+    "python/sglang/kernels/ops/attention/dsa/tilelang_kernel.py",
+    "python/sglang/multimodal_gen/runtime/entrypoints/openai/video_api.py",
+}
 
 
 @pytest.fixture(scope="module", params=[("vllm/0.28.0", "vllm/0.35.0"), ("sglang/0.5.23", "sglang/1.0.1")], ids=str)
@@ -22,7 +30,8 @@ def edits(request):
     old, new = (open_upstream(Queue(ROOT).series(name).pin, ROOT).tree for name in request.param)
     paths = [path for path in sorted(old) if path.endswith(".py") and path in new]
     changed = [path for path in paths if old[path] != new[path] and len(old[path].data) < 30_000]
-    return [Edit(path, old[path], new[path], path) for path in random.Random(0).sample(changed, FILES)]
+    chosen = random.Random(0).sample(changed, FILES) + sorted(AWKWARD.intersection(paths))
+    return [Edit(path, old[path], new[path], path) for path in chosen]
 
 
 def reformatted(file):

@@ -319,6 +319,16 @@ def test_a_short_statement_is_not_doubled_when_the_rest_is_in_doubt(head, new):
     assert texts(carried.proposal or carried.changes) == {PATH: right}
 
 
+def test_a_function_that_upstream_took_whole_is_not_edited_again():
+    def module(first, limit):
+        return function(*first, "y = x", "return y") + "\n\n" + "".join(f"x{i} = {i}\n" for i in range(9)) + limit
+
+    base, mine = module(["x()", "x()"], "LIMIT = 1\n"), module(["x()", "x()", "x()"], "LIMIT = 1\nLIMIT = 2\n")
+    theirs = module(["x( )", "x()", "x()"], "LIMIT = 1\n")
+    carried = carry(base, mine, theirs)
+    assert texts(carried.proposal or carried.changes) == {PATH: theirs + "LIMIT = 2\n"}
+
+
 def test_a_statement_that_the_patch_itself_repeats_stays():
     rest = "".join(f"x{number} = {number}\n" for number in range(9))
     base, mine = f"reset()\n{rest}", f"reset()\n{rest}reset()\n"

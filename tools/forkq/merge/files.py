@@ -78,10 +78,18 @@ def _second_look(carried: Carried, before: File, after: File, theirs: File, rele
         files = whole.files or {}
         if whole.certain and shape(syntax.parse(files.get(path, theirs).data)) != shape(syntax.parse(result.data)):
             return replace(carried, status="resolved", changes={**files}, rules=whole.rules)
-    if not (merge := suspicions.doubled(before, after, theirs, result, python=python)).conflicts:
-        return carried
-    changes = carried.changes | {path: File.of(merge.lines())}
-    reasons = [(conflict.my_lines, "upstream added the same lines elsewhere") for conflict in merge.conflicts]
+    if (merge := suspicions.doubled(before, after, theirs, result, python=python)).conflicts:
+        return _doubted(carried, merge, "upstream added the same lines elsewhere")
+    backport = python and suspicions.may_share_a_change(before, after, theirs)  # which spares most files a parse
+    if backport and (merge := suspicions.edited_again(before, after, theirs, result)).conflicts:
+        return _doubted(carried, merge, "upstream's function is the patched one already")
+    return carried
+
+
+def _doubted(carried: Carried, merge: Merge, reason: str) -> Carried:
+    """A conflict after all, which proposes upstream's side."""
+    changes = carried.changes | {carried.path: File.of(merge.lines())}
+    reasons = [(conflict.my_lines, reason) for conflict in merge.conflicts]
     return replace(carried, status="conflict", changes=changes, merge=merge, reasons=reasons, proposal=changes)
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from itertools import groupby
@@ -21,6 +21,18 @@ def may_be_absorbed(before: File, after: File, theirs: File) -> bool:
     """Whether upstream has newly what the patch adds, in a place or a layout that the line merge does not see."""
     added = (skeleton("".join(after.lines[c.b0 : c.b1])) for c in compare(before.lines, after.lines))
     return any(len(code) > 8 and _times(code, theirs) > _times(code, before) for code in added)
+
+
+def may_share_a_change(before: File, after: File, theirs: File) -> bool:
+    """Whether upstream has more of anything that the patch adds, however short, or less of anything that it removes."""
+    for change in compare(before.lines, after.lines):
+        added = skeleton("".join(after.lines[change.b0 : change.b1]))
+        removed = skeleton("".join(before.lines[change.a0 : change.a1]))
+        if added and _times(added, theirs) > _times(added, before):
+            return True
+        if removed and _times(removed, theirs) < _times(removed, before):
+            return True
+    return False
 
 
 def may_have_slipped(before: File, after: File, theirs: File) -> bool:
@@ -86,8 +98,39 @@ def _repeats(file: File) -> dict[Hashable, list[range]]:
     copies: dict[Hashable, list[range]] = defaultdict(list)
     for name, group in namesakes.items():
         for statement in group if len(group) > 1 else ():
-            copies[name, shape(statement)].append(range(syntax.first_line(statement) - 1, syntax.last_line(statement)))
+            copies[name, shape(statement)].append(_span(statement))
     return {key: found for key, found in copies.items() if len(found) > 1}
+
+
+def edited_again(before: File, after: File, theirs: File, result: File) -> Merge:
+    """*result*, with a conflict for each function that it changes although upstream's already is the patched one."""
+    patched, upstream = _functions(after), _functions(theirs)
+    parts: list[list[str] | Conflict] = []
+    position = 0
+    for name, function in _functions(result).items():
+        if name not in patched or name not in upstream:
+            continue
+        span, lines, their_lines = _span(function), _text(result, function), _text(theirs, upstream[name])
+        if lines != their_lines and shape(patched[name]) == shape(upstream[name]) != shape(function):
+            base = _text(before, old) if (old := _functions(before).get(name)) else []
+            parts += [result.lines[position : span.start], Conflict(base, lines, their_lines, span.start)]
+            position = span.stop
+    return Merge([*parts, result.lines[position:]])
+
+
+def _functions(file: File) -> dict[str, syntax.Function]:
+    """In the file's order, and without those that share a name, as overloads do."""
+    found = list(syntax.definitions(module)) if (module := syntax.parse(file.data)) else []
+    counts = Counter(name for name, _ in found)
+    return {name: node for name, node in found if isinstance(node, syntax.Function) and counts[name] == 1}
+
+
+def _span(statement: ast.stmt) -> range:
+    return range(syntax.first_line(statement) - 1, syntax.last_line(statement))
+
+
+def _text(file: File, statement: ast.stmt) -> list[str]:
+    return file.lines[syntax.first_line(statement) - 1 : syntax.last_line(statement)]
 
 
 def _times(code: str, file: File) -> int:
