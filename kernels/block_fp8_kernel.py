@@ -39,21 +39,33 @@ SPREAD = tl.constexpr("""{
     and.b32 $0, low, 0x87f087f0;
     and.b32 $1, high, 0x87f087f0;
 }""")
+# The same for two weights. Hopper's wide products hold them in pairs, and regrouping costs a third more.
+SPREAD_PAIR = tl.constexpr("""{
+    .reg .b32 pair;
+    cvt.u32.u16 pair, $1;
+    prmt.b32 pair, pair, 0, 0x9180;
+    shl.b32 pair, pair, 4;
+    and.b32 $0, pair, 0x87f087f0;
+}""")
 PICK_BYTE = tl.constexpr("prmt.b32 $0, $1, 0, $2;")
 TIMES_2_80 = tl.constexpr("{.reg .b32 k, z; mov.b32 k, 0x67806780; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, k, z;}")
 
 
 @triton.jit
-def _product(q: tl.tensor, x: tl.tensor) -> tl.tensor:
+def product(q: tl.tensor, x: tl.tensor, PAIRS: tl.constexpr = False) -> tl.tensor:
     """The e4m3 bytes ``q`` times bf16 ``x``, times 2^-40.
 
     The other 2^80 goes to a thin ``x``, which saves 10% of the instructions. It holds for inputs below 2^48.
+    With ``PAIRS``, ``x`` stays in shared memory, so the weights take it.
     """
     if INTERPRETED:  # it runs neither assembly nor a bf16 dot
         result = tl.dot(q.to(tl.float8e4nv, bitcast=True).to(tl.float32), x.to(tl.float32)) * 2.0**-40
     else:
-        w = tl.inline_asm_elementwise(SPREAD, "=r,=r,r", [q], tl.bfloat16, is_pure=True, pack=4)
-        if x.shape[-1] <= 32:
+        if PAIRS:
+            w = tl.inline_asm_elementwise(SPREAD_PAIR, "=r,h", [q], tl.bfloat16, is_pure=True, pack=2)
+        else:
+            w = tl.inline_asm_elementwise(SPREAD, "=r,=r,r", [q], tl.bfloat16, is_pure=True, pack=4)
+        if x.shape[-1] <= 32 and not PAIRS:
             x = tl.inline_asm_elementwise(TIMES_2_80, "=r,r", [x], tl.bfloat16, is_pure=True, pack=2)
         else:
             w = tl.inline_asm_elementwise(TIMES_2_80, "=r,r", [w], tl.bfloat16, is_pure=True, pack=2)
@@ -173,9 +185,9 @@ def _multiply(
 
         if SLABS > 1:
             q, inputs = q.reshape(ROWS, SLABS, SLAB), inputs.reshape(BATCH, SLABS, SLAB)
-            sums += _product(q.permute(1, 0, 2), inputs.permute(1, 2, 0)) * factors.reshape(SLABS, ROWS)[:, :, None]
+            sums += product(q.permute(1, 0, 2), inputs.permute(1, 2, 0)) * factors.reshape(SLABS, ROWS)[:, :, None]
         else:
-            sums += _product(q, inputs.T) * factors.reshape(ROWS)[:, None]
+            sums += product(q, inputs.T) * factors.reshape(ROWS)[:, None]
 
         done += 1
         if (done % STEPS == 0) | (done == last):

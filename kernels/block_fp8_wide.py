@@ -10,31 +10,12 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .block_fp8_kernel import TIMES_2_80
+from .block_fp8_kernel import product
 from .block_fp8_tiling import Tiling
 from .inverse_rope import narrow
-from .launch import INTERPRETED, follow_previous_kernel, traits
+from .launch import follow_previous_kernel, traits
 
-# block_fp8_kernel.SPREAD for two weights. These products hold them in pairs, and regrouping costs a third more.
-SPREAD_PAIR = tl.constexpr("""{
-    .reg .b32 pair;
-    cvt.u32.u16 pair, $1;
-    prmt.b32 pair, pair, 0, 0x9180;
-    shl.b32 pair, pair, 4;
-    and.b32 $0, pair, 0x87f087f0;
-}""")
 ADDED_AT_ONCE = 1024
-
-
-@triton.jit
-def _product(q: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """The e4m3 bytes ``q`` times bf16 ``x``, times 2^-40."""
-    if INTERPRETED:  # it runs neither assembly nor a bf16 dot
-        result = tl.dot(q.to(tl.float8e4nv, bitcast=True).to(tl.float32), x.to(tl.float32)) * 2.0**-40
-    else:
-        w = tl.inline_asm_elementwise(SPREAD_PAIR, "=r,h", [q], tl.bfloat16, is_pure=True, pack=2)
-        result = tl.dot(tl.inline_asm_elementwise(TIMES_2_80, "=r,r", [w], tl.bfloat16, is_pure=True, pack=2), x)
-    return result
 
 
 @triton.jit(do_not_specialize=["tokens", "share"])
@@ -66,7 +47,7 @@ def _multiply_wide(
         q, inputs = weight.load([top, column]), x.load([first_token, group_start + column])
         factor = (upcoming.to(tl.int32) << 23).to(tl.float32, bitcast=True) if upcoming.dtype == tl.uint8 else upcoming
         upcoming = tl.load(scale + tl.minimum(column + WIDTH, k - 1) // BLOCK_K)
-        sums += _product(q, inputs.T) * factor
+        sums += product(q, inputs.T, PAIRS=True) * factor
 
     token = first_token + tl.arange(0, BATCH)[:, None]
     live = (token >= own_token) & (token < tokens)

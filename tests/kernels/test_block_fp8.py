@@ -321,7 +321,7 @@ def test_two_streams_replay_graphs_at_once_and_repeat_exactly(tokens, side):
     first, second = random_weight(1280, 5120, (side, side), E8M0), random_weight(5120, 1280, (side, side), E8M0)
     rope = random_rope(tokens)
 
-    def chain(x):  # every launch overlaps the one whose result it reads
+    def chain(x):  # most launches overlap the one whose result they read
         for _ in range(4):
             x = inverse_rope(x.view(tokens, 10, 512), *rope).flatten(1)
             x = block_fp8.matmul(block_fp8.matmul(x, *first), *second)
