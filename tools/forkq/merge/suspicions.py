@@ -19,20 +19,15 @@ _TELLING = 80  # characters of code, without layout, that two sides do not write
 
 def may_be_absorbed(before: File, after: File, theirs: File) -> bool:
     """Whether upstream has newly what the patch adds, in a place or a layout that the line merge does not see."""
-    added = (skeleton("".join(after.lines[c.b0 : c.b1])) for c in compare(before.lines, after.lines))
-    return any(len(code) > 8 and _times(code, theirs) > _times(code, before) for code in added)
+    return any(len(added) > 8 and _gain(added, before, theirs) > 0 for _, added in _rewrites(before, after))
 
 
 def may_share_a_change(before: File, after: File, theirs: File) -> bool:
     """Whether upstream has more of anything that the patch adds, however short, or less of anything that it removes."""
-    for change in compare(before.lines, after.lines):
-        added = skeleton("".join(after.lines[change.b0 : change.b1]))
-        removed = skeleton("".join(before.lines[change.a0 : change.a1]))
-        if added and _times(added, theirs) > _times(added, before):
-            return True
-        if removed and _times(removed, theirs) < _times(removed, before):
-            return True
-    return False
+    return any(
+        (added and _gain(added, before, theirs) > 0) or (removed and _gain(removed, before, theirs) < 0)
+        for removed, added in _rewrites(before, after)
+    )
 
 
 def may_have_slipped(before: File, after: File, theirs: File) -> bool:
@@ -130,7 +125,18 @@ def _span(statement: ast.stmt) -> range:
 
 
 def _text(file: File, statement: ast.stmt) -> list[str]:
-    return file.lines[syntax.first_line(statement) - 1 : syntax.last_line(statement)]
+    span = _span(statement)
+    return file.lines[span.start : span.stop]
+
+
+def _rewrites(before: File, after: File) -> Iterator[tuple[str, str]]:
+    """What each change removes and adds, without layout."""
+    for c in compare(before.lines, after.lines):
+        yield skeleton("".join(before.lines[c.a0 : c.a1])), skeleton("".join(after.lines[c.b0 : c.b1]))
+
+
+def _gain(code: str, before: File, theirs: File) -> int:
+    return _times(code, theirs) - _times(code, before)
 
 
 def _times(code: str, file: File) -> int:
