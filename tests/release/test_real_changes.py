@@ -7,11 +7,11 @@ import subprocess
 import pytest
 from ruff import find_ruff_bin
 
-from forkq.fetch import open_upstream
+from forkq.base.tree import Edit, File
 from forkq.merge.files import carry_edit
 from forkq.merge.release import Release
 from forkq.queue import Queue
-from forkq.tree import Edit, File
+from forkq.upstream.fetch import open_upstream
 from tests.tool.support import ROOT
 
 FILES = 80

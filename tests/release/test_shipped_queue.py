@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from installer.sources import WheelFile
 
+from forkq.base.tree import write_file
 from forkq.queue import Queue
-from forkq.tree import write_file
 from tests.tool.support import ROOT, diff, invoke
 
 QUEUE = Queue(ROOT)

@@ -2,10 +2,10 @@
 
 import pytest
 
+from forkq.base.tree import Edit, File
 from forkq.merge.files import carry_edit
 from forkq.merge.lines import merge_lines
 from forkq.merge.release import Release
-from forkq.tree import Edit, File
 from tests.tool.support import code
 
 PATH = "demo/core.py"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from forkq import limits
+from forkq.base import limits
 from tests.tool.support import CORE, DEMO, invoke, make_wheel
 
 TRIPLED = CORE.replace("*= 2", "*= 3")

@@ -9,17 +9,17 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forkq.apply import Stack
-from forkq.errors import ForkqError
+from forkq.base.errors import ForkqError
+from forkq.base.tree import File
 from forkq.importer.diffs import read_diffs
 from forkq.importer.transport import to_text
 from forkq.merge.lines import merge_lines
 from forkq.patch import edits_between, write_patch
-from forkq.pin import Pin, SeriesName
-from forkq.reader import read_patch
-from forkq.seriesfile import SeriesFile
-from forkq.tree import File
+from forkq.patch.reader import read_patch
+from forkq.queue.apply import Stack
+from forkq.queue.seriesfile import SeriesFile
 from forkq.upstream import Upstream
+from forkq.upstream.pin import Pin, SeriesName
 from tests.tool.support import AWKWARD, CORE, User, diff, git, make_wheel, snapshot
 
 LINES = st.lists(

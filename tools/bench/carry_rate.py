@@ -14,15 +14,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.corpus import MANIFEST, Corpus, Entry
-from forkq import syntax
-from forkq.apply import Stack, Step
-from forkq.errors import ForkqError
-from forkq.git import NewCommit, Repository
+from forkq.base import syntax
+from forkq.base.errors import ForkqError
+from forkq.base.git import NewCommit, Repository
+from forkq.base.text import decode, encode
+from forkq.base.tree import Edit, File, Overlay, Tree, changes_of
 from forkq.merge.outline import shape
 from forkq.patch import edits_between, write_patch
+from forkq.queue.apply import Stack, Step
 from forkq.refresh.carry import CarriedPatch, Carrier
-from forkq.text import decode, encode
-from forkq.tree import Edit, File, Overlay, Tree, changes_of
 
 CARRIED = ("clean", "merged", "resolved", "upstream")
 

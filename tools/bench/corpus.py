@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forkq.apply import Stack, Step
-from forkq.errors import ForkqError
-from forkq.fetch import open_upstream
-from forkq.git import Repository
+from forkq.base.errors import ForkqError
+from forkq.base.git import Repository
 from forkq.importer.diffs import read_diffs
 from forkq.importer.scripts import ScriptOptions, run_script
 from forkq.importer.transport import to_text
-from forkq.index import Index
 from forkq.patch import write_patch
-from forkq.pin import SeriesName
-from forkq.pinning import Origin, make_pin
+from forkq.queue.apply import Stack, Step
+from forkq.queue.pinning import Origin, make_pin
 from forkq.upstream import Upstream
+from forkq.upstream.fetch import open_upstream
+from forkq.upstream.index import Index
+from forkq.upstream.pin import SeriesName
 
 MANIFEST = Path(__file__).with_name("data") / "public-queues.jsonl"
 Entry = dict[str, Any]

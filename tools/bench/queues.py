@@ -5,15 +5,15 @@ import sys
 import zipfile
 from pathlib import Path
 
-from forkq import syntax
-from forkq.apply import Stack
-from forkq.header import Header
+from forkq.base import syntax
+from forkq.base.text import indentation
+from forkq.base.tree import Edit, File
 from forkq.patch import write_patch
-from forkq.pin import SeriesName
-from forkq.pinning import Origin, make_pin, start_series
+from forkq.patch.header import Header
 from forkq.queue import Queue, Series
-from forkq.text import indentation
-from forkq.tree import Edit, File
+from forkq.queue.apply import Stack
+from forkq.queue.pinning import Origin, make_pin, start_series
+from forkq.upstream.pin import SeriesName
 
 FILES = 500
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from forkq.base.errors import ForkqError, Problem, count, failures
 from forkq.commands.common import PATH, REFUSED, Session, command, problems_json, shown
-from forkq.errors import ForkqError, Problem, count, failures
 
 
 @command("check", "forkq check vllm/0.35.0")
@@ -57,8 +57,8 @@ def wheels(
 
     By default each upstream's newest series, for this machine. Nothing is written unless every series passes `check`.
     """
-    from forkq import wheel
-    from forkq.tags import Target
+    from forkq.outputs import wheel
+    from forkq.upstream.tags import Target
 
     if names and everything:
         raise click.UsageError("Give series or --all, not both.")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from forkq.errors import ForkqError, Problem, redact
+from forkq.base.errors import ForkqError, Problem, redact
 
 if TYPE_CHECKING:
     from forkq.queue import Queue
@@ -76,7 +76,7 @@ def command(name: str, example: str) -> Callable[[Callable[..., int | None]], cl
 
 
 def _explained(error: OSError) -> ForkqError:
-    from forkq.transaction import COMMITTED, PREPARED, STAGED
+    from forkq.base.transaction import COMMITTED, PREPARED, STAGED
 
     path = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes | os.PathLike) else ""
     if path.endswith((PREPARED, COMMITTED, STAGED)):

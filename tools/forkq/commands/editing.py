@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
+from forkq.base.errors import ForkqError
 from forkq.commands.common import PATH, Session, command, notice, problems_json, shown
-from forkq.errors import ForkqError
 
 
 @command("checkout", "forkq checkout vllm/0.35.0")
@@ -18,7 +18,7 @@ def checkout(session: Session, name: str, folder: Path | None) -> None:
     DIR is checkouts/SERIES in the queue by default. An existing checkout is brought up to date, unless it holds work
     that is not exported.
     """
-    from forkq.checkout import check_out, default_folder
+    from forkq.outputs.checkout import check_out, default_folder
 
     queue = session.queue
     with queue.reading() if folder and queue.shipped else queue.writing():
@@ -39,8 +39,8 @@ def export(session: Session, name: str, folder: Path | None, force: bool) -> Non
 
     A commit's message becomes its patch's header; a `Patch-Name: NAME.patch` line in it names the file.
     """
-    from forkq.checkout import default_folder
-    from forkq.export import export
+    from forkq.outputs.checkout import default_folder
+    from forkq.outputs.export import export
 
     with session.queue.writing() as queue:
         series = queue.series(name)
@@ -87,7 +87,7 @@ def import_(
     `-` reads standard input. All files are imported, or none. A script is EXECUTED, with your permissions, against a
     scratch copy of the series: import only scripts that you would run.
     """
-    from forkq import limits
+    from forkq.base import limits
     from forkq.importer import Importer
     from forkq.importer.diffs import STANDARD_INPUT
     from forkq.importer.scripts import ScriptOptions

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from forkq.base.errors import ForkqError, count
 from forkq.commands.common import PATH, REFUSED, Session, command
-from forkq.errors import ForkqError, count
 
 if TYPE_CHECKING:
-    from forkq.install.locate import Installation
-    from forkq.manifest import Manifest
+    from forkq.outputs.install.locate import Installation
     from forkq.queue import Series
+    from forkq.queue.manifest import Manifest
 
 _FORCE = click.option("--force", is_flag=True, help="Discard edits made to patched files after `forkq apply`.")
 
@@ -24,7 +24,7 @@ def _target(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _find(choices: Sequence["Series"], python: str | None, site: Path | None) -> list["Installation"]:
-    from forkq.install.locate import find_installations
+    from forkq.outputs.install.locate import find_installations
 
     if python and site:
         raise click.UsageError("--python and --site exclude each other.")
@@ -58,7 +58,7 @@ def apply(session: Session, name: str | None, python: str | None, site: Path | N
 
     By default with the series of the installed version. Applying again changes nothing; a changed series upgrades.
     """
-    from forkq.install.patching import apply_all
+    from forkq.outputs.install.patching import apply_all
 
     with session.queue.reading() as queue:
         choices = [queue.series(name)] if name and "/" in name else queue.all_series()
@@ -85,7 +85,7 @@ def apply(session: Session, name: str | None, python: str | None, site: Path | N
 @_target
 def status(session: Session, python: str | None, site: Path | None) -> int:
     """Verify the engine that Python would import; exit 1 on drift."""
-    from forkq.install.verify import is_current, verify
+    from forkq.outputs.install.verify import is_current, verify
 
     with session.queue.reading() as queue:
         results = [verify(installation) for installation in _find(queue.newest_series(), python, site)]
@@ -118,7 +118,7 @@ def status(session: Session, python: str | None, site: Path | None) -> int:
 @_FORCE
 def revert(session: Session, python: str | None, site: Path | None, force: bool) -> None:
     """Restore every byte that `apply` changed."""
-    from forkq.install.patching import revert
+    from forkq.outputs.install.patching import revert
 
     with session.queue.reading() as queue:
         outcomes = [revert(installation, force=force) for installation in _find(queue.newest_series(), python, site)]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
+from forkq.base.errors import count
 from forkq.commands.common import REFUSED, Session, command, notice, problems_json
-from forkq.errors import count
 
 
 @command("init", "forkq init --bundled")
@@ -47,8 +47,8 @@ def pin(
     SERIES is <upstream>/<version>, or <upstream>/latest. By default the release's official wheels are pinned, for
     every platform, through your pip settings.
     """
-    from forkq.metadata import parse_overrides
-    from forkq.pinning import Origin, make_pin, name_to_pin, start_series
+    from forkq.queue.pinning import Origin, make_pin, name_to_pin, start_series
+    from forkq.upstream.metadata import parse_overrides
 
     if bool(wheels) + sdist + bool(git) > 1:
         raise click.UsageError("--wheel, --sdist and --git exclude each other.")

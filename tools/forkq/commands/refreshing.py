@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from forkq.base.errors import count
 from forkq.commands.common import CONFLICT, REFUSED, Session, command, problems_json, shown
-from forkq.errors import count
 
 if TYPE_CHECKING:
     from forkq.refresh.carry import CarriedPatch

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
-from forkq.errors import ForkqError, Problem
+from forkq.base.errors import ForkqError, Problem
+from forkq.check.soundness import problems_of
 from forkq.importer.diffs import read_diffs
 from forkq.importer.draft import Draft
 from forkq.importer.scripts import ScriptOptions, is_script, run_script
@@ -13,7 +14,6 @@ from forkq.importer.site import capture_site
 from forkq.importer.transport import to_text
 from forkq.patch import write_patch
 from forkq.queue import Series, patch_name
-from forkq.soundness import problems_of
 
 
 @dataclass

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePath
 
-from forkq.apply import Stack
-from forkq.errors import ForkqError, Problem, count, failures
+from forkq.base.errors import ForkqError, Problem, count, failures
+from forkq.base.tree import Edit, is_litter
 from forkq.importer.draft import Draft
 from forkq.importer.messages import read_header, split_messages
 from forkq.importer.paths import resolve_paths
@@ -14,9 +14,9 @@ from forkq.importer.recount import NOWHERE, UNSIGNED, cut_off, recount
 from forkq.importer.transport import unwrap
 from forkq.importer.whitespace import restore_whitespace
 from forkq.patch import FileDiff, Patch
-from forkq.placement import occurrences
-from forkq.reader import parse
-from forkq.tree import Edit, is_litter
+from forkq.patch.placement import occurrences
+from forkq.patch.reader import parse
+from forkq.queue.apply import Stack
 
 STANDARD_INPUT = "standard input"
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from forkq.header import Header
-from forkq.tree import Edit
+from forkq.base.tree import Edit
+from forkq.patch.header import Header
 
 
 @dataclass(frozen=True)

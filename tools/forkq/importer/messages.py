@@ -9,8 +9,8 @@ from datetime import datetime
 from email.errors import MessageError
 from email.header import decode_header, make_header
 
-from forkq.header import Header
-from forkq.text import decode, encode
+from forkq.base.text import decode, encode
+from forkq.patch.header import Header
 
 _MAIL = re.compile(r"^From (?:[0-9a-f]{40,64} |\S+ +\w{3} \w{3} [ \d]\d \d\d:).*\n(?=[\w-]+: )", re.MULTILINE)
 _COMMIT = re.compile(r"^commit [0-9a-f]{7,64}\b.*\n(?=(?:Merge|Author):)", re.MULTILINE)

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from forkq import placement
-from forkq.errors import ForkqError
-from forkq.patch import FileDiff
-from forkq.tree import Tree, is_inside, is_litter
+from forkq.base.errors import ForkqError
+from forkq.base.tree import Tree, is_inside, is_litter
+from forkq.patch import FileDiff, placement
 from forkq.upstream import Upstream
 
 _BACKUP = re.compile(r"(?<=\w)(\.(orig|bak|old|new|patched|modified)([-.][^/]*)?(?<!\.py)|~)$")

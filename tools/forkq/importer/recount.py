@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from forkq.errors import ForkqError
+from forkq.base.errors import ForkqError
+from forkq.base.text import split_lines
 from forkq.patch import HUNK_HEADER
-from forkq.reader import starts_file
-from forkq.text import split_lines
+from forkq.patch.reader import starts_file
 
 NOWHERE = 999_999_999  # the line number of a hunk that names none
 UNSIGNED = "took lines that start with neither a space, + nor - for context"

@@ -13,14 +13,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from forkq import syntax
-from forkq.apply import Stack
-from forkq.errors import ForkqError
-from forkq.header import Header
+from forkq.base import syntax
+from forkq.base.errors import ForkqError
+from forkq.base.text import decode, encode
+from forkq.base.tree import Changes, File, FolderTree, is_litter, write_file
 from forkq.importer.draft import Draft
 from forkq.patch import edits_between
-from forkq.text import decode, encode
-from forkq.tree import Changes, File, FolderTree, is_litter, write_file
+from forkq.patch.header import Header
+from forkq.queue.apply import Stack
 
 _HOOKS = Path(__file__).with_name("script_hooks.py")
 _LAUNCH = (

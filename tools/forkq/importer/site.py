@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from forkq.apply import Stack
-from forkq.errors import ForkqError
-from forkq.header import Header
+from forkq.base.errors import ForkqError
+from forkq.base.tree import Changes, File, is_litter
 from forkq.importer.draft import Draft
-from forkq.install.locate import locate_in
 from forkq.merge.lines import Conflict, merge_lines
+from forkq.outputs.install.locate import locate_in
 from forkq.patch import edits_between
-from forkq.tree import Changes, File, is_litter
+from forkq.patch.header import Header
+from forkq.queue.apply import Stack
 
 
 def capture_site(folder: Path, notes: list[str], stack: Stack) -> Draft:

@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
-from forkq import limits
-from forkq.errors import ForkqError
-from forkq.text import decode_saved, saved_encoding, split_lines
+from forkq.base import limits
+from forkq.base.errors import ForkqError
+from forkq.base.text import decode_saved, saved_encoding, split_lines
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)|\x1b[=>]")
 _HUNK = re.compile(r"^@@ ", re.MULTILINE)

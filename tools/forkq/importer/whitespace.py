@@ -3,9 +3,8 @@
 import html
 from dataclasses import replace
 
-from forkq import placement
-from forkq.patch import Hunk
-from forkq.text import indentation
+from forkq.base.text import indentation
+from forkq.patch import Hunk, placement
 
 
 def restore_whitespace(lines: list[str], hunk: Hunk, notes: list[str]) -> Hunk:

@@ -4,9 +4,9 @@ import ast
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
-from forkq import syntax
-from forkq.diff import gaps, matches
+from forkq.base import syntax
 from forkq.merge.outline import Item, likeness, shape
+from forkq.patch.diff import gaps, matches
 
 _ALIKE = 0.6
 _MAX_COMPARISONS = 2500

@@ -2,12 +2,12 @@
 
 import ast
 
-from forkq import syntax
+from forkq.base import syntax
+from forkq.base.text import encode
 from forkq.merge import absorbed, hazards
 from forkq.merge.expressions import Clash, ExpressionMerge
 from forkq.merge.outline import BLOCK_FIELDS, Item, Splice, reindent, shape
 from forkq.merge.plan import Plan, text_of
-from forkq.text import encode
 
 
 def modify(plan: Plan, old: Item, new: Item) -> None:

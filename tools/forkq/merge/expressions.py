@@ -6,8 +6,8 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from forkq.base.text import indentation
 from forkq.merge.outline import BLOCK_FIELDS, Source, Splice, is_gap, reindent, shape
-from forkq.text import indentation
 
 
 class Clash(Exception):

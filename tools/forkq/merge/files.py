@@ -4,15 +4,15 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from forkq import placement, syntax
+from forkq.base import syntax
+from forkq.base.tree import Changes, Edit, File
 from forkq.merge import suspicions, text
 from forkq.merge.lines import Conflict, Merge, merge_lines
 from forkq.merge.outline import Source, shape
 from forkq.merge.plan import Plan
 from forkq.merge.python import Resolution, resolve
 from forkq.merge.release import Release
-from forkq.patch import make_hunks
-from forkq.tree import Changes, Edit, File
+from forkq.patch import make_hunks, placement
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from forkq import syntax
+from forkq.base import syntax
 from forkq.merge.align import identity
 from forkq.merge.outline import BLOCK_FIELDS, Item, likeness
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from forkq import syntax
+from forkq.base import syntax
 from forkq.merge.expressions import Clash
 from forkq.merge.import_lines import Imported, edit_imports, head_of, imports_of, relative_to
 from forkq.merge.outline import Item

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from forkq import syntax
+from forkq.base import syntax
 from forkq.merge import hazards
 from forkq.merge.align import identity
 from forkq.merge.expressions import Clash, is_variant

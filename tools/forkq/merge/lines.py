@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forkq.diff import Change, compare
+from forkq.patch.diff import Change, compare
 
 MARKERS = ("<<<<<<< upstream\n", "||||||| before the patch\n", "=======\n", ">>>>>>> patch\n")
 

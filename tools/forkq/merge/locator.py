@@ -4,7 +4,7 @@ import ast
 import keyword
 from collections.abc import Iterator
 
-from forkq import syntax
+from forkq.base import syntax
 from forkq.merge.align import align, identity
 from forkq.merge.outline import Item, Source, likeness
 from forkq.merge.release import Release

@@ -5,10 +5,10 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from forkq.diff import gaps
 from forkq.merge.align import align
 from forkq.merge.import_lines import Imported, head_of, imports_of
 from forkq.merge.outline import Item
+from forkq.patch.diff import gaps
 
 
 @dataclass(frozen=True)

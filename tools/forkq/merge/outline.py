@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from forkq import syntax
-from forkq.text import decode, encode, indentation
-from forkq.tree import File
+from forkq.base import syntax
+from forkq.base.text import decode, encode, indentation
+from forkq.base.tree import File
 
 BLOCK_FIELDS = ("body", "orelse", "handlers", "finalbody")
 _LONG_STRING = re.compile(r"'''|\"\"\"|\\\n")

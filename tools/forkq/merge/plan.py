@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import takewhile
 
+from forkq.base.text import decode
+from forkq.base.tree import File
 from forkq.merge import hazards
 from forkq.merge.expressions import Clash
 from forkq.merge.locator import Locator
 from forkq.merge.outline import Item, Source, Splice, reindent
 from forkq.merge.release import Release
-from forkq.text import decode
-from forkq.tree import File
 
 
 class Plan:

@@ -6,7 +6,9 @@ proposal; or it clashes.
 
 from dataclasses import dataclass, field
 
-from forkq import syntax
+from forkq.base import syntax
+from forkq.base.text import encode
+from forkq.base.tree import File
 from forkq.merge import absorbed
 from forkq.merge.edits import modify, recomment, replace
 from forkq.merge.expressions import Clash
@@ -15,8 +17,6 @@ from forkq.merge.insertions import insert
 from forkq.merge.operations import Insert, Modify, Operation, Recomment, Reimport, Replace, operations
 from forkq.merge.outline import Source, Splice
 from forkq.merge.plan import Plan
-from forkq.text import encode
-from forkq.tree import File
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from functools import cached_property
 
-from forkq.diff import similarity
+from forkq.base.text import encode
+from forkq.base.tree import File, Tree
 from forkq.merge.outline import Source
-from forkq.text import encode
-from forkq.tree import File, Tree
+from forkq.patch.diff import similarity
 
 _RENAMED = 0.5  # git's threshold
 _RELATED = 0.15

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from forkq import syntax
-from forkq.diff import compare
-from forkq.errors import Problem, count
+from forkq.base import syntax
+from forkq.base.errors import Problem, count
+from forkq.base.text import encode
 from forkq.merge.files import Carried, touches
 from forkq.merge.lines import Conflict
 from forkq.merge.release import Release
-from forkq.text import encode
+from forkq.patch.diff import compare
 
 
 def describe_conflicts(carried: Carried, release: Release) -> Iterator[Problem]:

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from itertools import groupby
 
-from forkq import syntax
-from forkq.diff import compare
+from forkq.base import syntax
+from forkq.base.text import decode
+from forkq.base.tree import File
 from forkq.merge.lines import Conflict, Merge
 from forkq.merge.outline import is_gap, shape, skeleton
-from forkq.text import decode
-from forkq.tree import File
+from forkq.patch.diff import compare
 
 _TELLING = 80  # characters of code, without layout, that two sides do not write alike by chance
 

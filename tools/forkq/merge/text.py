@@ -2,8 +2,8 @@
 
 import re
 
-from forkq.diff import compare
 from forkq.merge.lines import Conflict
+from forkq.patch.diff import compare
 
 _HASH_COMMENTS = (".txt", ".cmake", ".toml", ".yaml", ".yml", ".cfg", ".sh", ".in")
 _SLASH_COMMENTS = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inl", ".hip", ".rs")

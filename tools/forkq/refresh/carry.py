@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from forkq.apply import Stack, Step, respell
-from forkq.archive import identical_paths
-from forkq.errors import Problem, failures
+from forkq.base.errors import Problem, failures
+from forkq.base.tree import Changes, Edit, Overlay, Tree
+from forkq.check.soundness import Finding, examine, explain, modules_of
 from forkq.merge.files import Carried, carry_edit
 from forkq.merge.outline import Source
 from forkq.merge.release import Release
 from forkq.merge.story import describe_conflicts
 from forkq.patch import edits_between, write_patch
+from forkq.queue.apply import Stack, Step, respell
 from forkq.refresh.mending import Mender
-from forkq.soundness import Finding, examine, explain, modules_of
-from forkq.tree import Changes, Edit, Overlay, Tree
+from forkq.upstream.archive import identical_paths
 
 STATUSES = ("upstream", "clean", "merged", "resolved", "broken", "conflict")  # from best to worst
 

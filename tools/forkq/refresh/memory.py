@@ -4,13 +4,13 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from forkq.manifest import sha256
+from forkq.base.tree import Changes, File, Overlay, Tree
 from forkq.merge.files import Carried
 from forkq.merge.lines import has_markers, merge_lines
 from forkq.queue import Queue, Writes
+from forkq.queue.manifest import sha256
 from forkq.refresh.carry import CarriedPatch
 from forkq.refresh.state import Stop, pack, unpack
-from forkq.tree import Changes, File, Overlay, Tree
 
 
 def _path(queue: Queue, key: str) -> Path:

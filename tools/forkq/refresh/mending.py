@@ -3,13 +3,13 @@
 import ast
 from collections.abc import Iterator, Sequence
 
+from forkq.base.text import encode
+from forkq.base.tree import File
+from forkq.check.soundness import Finding
+from forkq.check.soundness.modules import Modules
 from forkq.merge.import_lines import Imported, edit_imports, imports_of, relative_to, rewrite_import
 from forkq.merge.outline import Source, Splice
 from forkq.merge.release import Release
-from forkq.soundness import Finding
-from forkq.soundness.modules import Modules
-from forkq.text import encode
-from forkq.tree import File
 
 
 class Mender:

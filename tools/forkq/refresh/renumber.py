@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from forkq import limits
-from forkq.apply import Stack, Step, apply_patches
-from forkq.errors import ForkqError, failures
-from forkq.fetch import open_upstream
+from forkq.base import limits
+from forkq.base.errors import ForkqError, failures
 from forkq.patch import Patch
+from forkq.patch.reader import read_patch
 from forkq.queue import Series
-from forkq.reader import read_patch
+from forkq.queue.apply import Stack, Step, apply_patches
 from forkq.refresh.carry import Carrier
 from forkq.refresh.run import Report
+from forkq.upstream.fetch import open_upstream
 
 
 def renumber(series: Series, *, dry_run: bool = False) -> Report:

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from forkq.apply import Stack, Step
-from forkq.checkout import Checkout
-from forkq.errors import ForkqError
-from forkq.fetch import open_upstream
-from forkq.manifest import sha256
+from forkq.base.errors import ForkqError
+from forkq.base.text import encode
+from forkq.base.tree import Changes, Overlay, Tree
+from forkq.outputs.checkout import Checkout
 from forkq.patch import edits_between
-from forkq.pin import Pin, SeriesName, pin_from
-from forkq.pinning import Origin, make_pin, pin_files, release_name
 from forkq.queue import Queue, Series, Writes
+from forkq.queue.apply import Stack, Step
+from forkq.queue.manifest import sha256
+from forkq.queue.pinning import Origin, make_pin, pin_files, release_name
 from forkq.refresh import memory, stops
 from forkq.refresh.carry import CarriedPatch, Carrier
 from forkq.refresh.state import State, pack, unpack
-from forkq.text import encode
-from forkq.tree import Changes, Overlay, Tree
+from forkq.upstream.fetch import open_upstream
+from forkq.upstream.pin import Pin, SeriesName, pin_from
 
 
 @dataclass

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forkq.errors import ForkqError
+from forkq.base.errors import ForkqError
+from forkq.base.text import decode, encode
+from forkq.base.tree import Changes, File
 from forkq.queue import Queue, Writes
-from forkq.text import decode, encode
-from forkq.tree import Changes, File
 
 FORMAT = 1
 Packed = dict[str, tuple[int, str] | None]  # changes, as JSON holds them

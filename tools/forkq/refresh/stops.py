@@ -3,18 +3,18 @@
 import shutil
 from pathlib import Path
 
-from forkq import checkout as checkouts
-from forkq.apply import Stack
-from forkq.checkout import Checkout
-from forkq.errors import ForkqError
+from forkq.base.errors import ForkqError
+from forkq.base.transaction import STAGED
+from forkq.base.tree import Changes, File, read_file
 from forkq.merge.lines import has_markers, merge_lines
+from forkq.outputs import checkout as checkouts
+from forkq.outputs.checkout import Checkout
 from forkq.patch import edits_between, write_patch
 from forkq.queue import Queue
+from forkq.queue.apply import Stack
 from forkq.refresh.carry import CarriedPatch
 from forkq.refresh.memory import conflict_key
 from forkq.refresh.state import Stop, pack, unpack
-from forkq.transaction import STAGED
-from forkq.tree import Changes, File, read_file
 from forkq.upstream import Upstream
 
 

@@ -1,8 +1,8 @@
 """``forkq review``: what a series does, or what changed in it, as text, Markdown or one HTML page."""
 
-from forkq.apply import Stack
-from forkq.errors import ForkqError
+from forkq.base.errors import ForkqError
 from forkq.queue import Series
+from forkq.queue.apply import Stack
 from forkq.review.changes import compare_stacks, describe
 from forkq.review.model import Review
 

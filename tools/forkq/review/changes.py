@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from forkq import syntax
-from forkq.apply import Stack, Step
-from forkq.diff import compare, matches
+from forkq.base import syntax
+from forkq.base.tree import Edit, File, Tree
 from forkq.merge.release import Release
 from forkq.patch import make_hunks
+from forkq.patch.diff import compare, matches
+from forkq.queue.apply import Stack, Step
 from forkq.review.model import Excerpt, FileSummary, PatchReview
-from forkq.tree import Edit, File, Tree
 
 _EMPTY = File(b"")
 

@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from forkq.errors import count
+from forkq.base.errors import count
 from forkq.review.model import Review
 
 

@@ -3,12 +3,12 @@
 import tempfile
 from pathlib import Path
 
-from forkq.apply import Stack, apply_patches
-from forkq.errors import ForkqError
-from forkq.fetch import open_upstream
-from forkq.git import Repository
+from forkq.base.errors import ForkqError
+from forkq.base.git import Repository
+from forkq.base.tree import LINK, File, is_inside, write_file
 from forkq.queue import Queue, Series
-from forkq.tree import LINK, File, is_inside, write_file
+from forkq.queue.apply import Stack, apply_patches
+from forkq.upstream.fetch import open_upstream
 
 
 def series_at(series: Series, revision: str) -> tuple[Stack | None, dict[str, File]]:

@@ -1,0 +1,116 @@
+"""Reading Python without running it: parsing, scopes, and the function that a line lies in."""
+
+import ast
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from forkq.base.tree import File
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Function | ast.ClassDef
+
+
+@lru_cache(maxsize=512)
+def parse(source: bytes) -> ast.Module | None:
+    """The syntax tree, which callers share and must not change; None if *source* is not Python."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def compile_error(source: bytes) -> tuple[int, str] | None:
+    """Line and message of what keeps *source* from compiling. Parsing alone misses a repeated keyword."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(source, "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return getattr(error, "lineno", None) or 1, getattr(error, "msg", str(error))
+    return None
+
+
+def first_line(node: ast.stmt) -> int:
+    """From 1, decorators included."""
+    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+
+
+def last_line(node: ast.AST) -> int:
+    return getattr(node, "end_lineno", 0) or 0
+
+
+def blocks(node: ast.AST) -> list[list[ast.stmt]]:
+    """The statement lists directly inside *node*, in source order."""
+    clauses = [*getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+    found = [
+        getattr(node, "body", []),
+        *(c.body for c in clauses),
+        *(getattr(node, f, []) for f in ("orelse", "finalbody")),
+    ]
+    return [block for block in found if block]
+
+
+def statements(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements of one scope, through ``if`` and ``try`` but not into definitions."""
+    for statement in body:
+        yield statement
+        if not isinstance(statement, Definition):
+            for block in blocks(statement):
+                yield from statements(block)
+
+
+def bindings(scope: ast.Module | Definition) -> dict[str, list[ast.AST]]:
+    """Each name that a statement or parameter of *scope* binds, with the statements that do."""
+    bound: dict[str, list[ast.AST]] = defaultdict(list)
+    if isinstance(scope, Function):
+        for parameter in ast.walk(scope.args):
+            if isinstance(parameter, ast.arg):
+                bound[parameter.arg].append(parameter)
+    for statement in statements(scope.body):
+        for name in bound_names(statement):
+            bound[name].append(statement)
+    return dict(bound)
+
+
+def bound_names(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, Definition):
+        return [statement.name]
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
+    targets = [*getattr(statement, "targets", ()), *(item.optional_vars for item in getattr(statement, "items", ()))]
+    targets += (getattr(statement, field, None) for field in ("target", "name"))
+    nodes = (node for target in targets if target for node in ast.walk(target))
+    names = [node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)]
+    return names + [handler.name for handler in getattr(statement, "handlers", ()) if handler.name]
+
+
+def is_type_checking(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+
+
+def definitions(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, Definition]]:
+    """Classes, functions and methods with their dotted names."""
+    for statement in statements(scope.body):
+        if isinstance(statement, Definition):
+            yield prefix + statement.name, statement
+            if isinstance(statement, ast.ClassDef):
+                yield from definitions(statement, f"{prefix}{statement.name}.")
+
+
+@lru_cache(maxsize=16)
+def owners(source: bytes) -> dict[int, str]:
+    """For each line in a function or class, the dotted name of the innermost one."""
+    module = parse(source)
+    found = definitions(module) if module else ()
+    return {line: name for name, node in found for line in range(first_line(node), last_line(node) + 1)}
+
+
+def own_lines(file: File, name: str) -> list[str]:
+    """The lines of the function *name*, or those of a class without its methods."""
+    return [
+        file.lines[line - 1]
+        for line, owner in sorted(owners(file.data).items())
+        if owner == name and line <= len(file.lines)
+    ]

@@ -1,0 +1,115 @@
+"""Whether a call fits the function that it certainly reaches."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from forkq.base import syntax
+from forkq.check.soundness.modules import Modules, Symbol
+
+# Decorators that leave a function's parameters as they are.
+_TRANSPARENT = re.compile(r"(\w+\.)*(staticmethod|classmethod|override|final|cache|lru_cache|no_grad|inference_mode)\b")
+_DATACLASS = re.compile(r"(dataclasses\.)?dataclass(\((?!.*init=).*\))?")
+
+
+@dataclass(frozen=True)
+class Callable:
+    path: str
+    line: int
+    parameters: ast.arguments
+    bound: bool = False  # the first parameter is filled already
+
+
+def callable_of(modules: Modules, symbol: Symbol) -> Callable | None:
+    node = symbol.node
+    if isinstance(node, syntax.Function):
+        return Callable(symbol.path, node.lineno, node.args) if _is_plain(node) else None
+    if node.decorator_list:
+        return _dataclass(modules, symbol)
+    if node.keywords or "__new__" in syntax.bindings(node):
+        return None
+    return method_of(modules, symbol, "__init__")
+
+
+def method_of(modules: Modules, owner: Symbol, name: str, *, inherited: bool = False) -> Callable | None:
+    """The method *name* of class *owner*, or with *inherited* of its base."""
+    for depth, symbol in enumerate(_lineage(modules, owner)):
+        if symbol is None or name.encode() in _assigned(modules.tree[symbol.path].data):
+            return None
+        if inherited and not depth:
+            continue
+        if bound := syntax.bindings(symbol.node).get(name):
+            node = bound[0]
+            if len(bound) > 1 or not isinstance(node, syntax.Function) or not _is_plain(node):
+                return None
+            static = any(ast.unparse(decorator) == "staticmethod" for decorator in node.decorator_list)
+            return Callable(symbol.path, node.lineno, node.args, bound=not static)
+        if symbol.node.decorator_list and name.startswith("__"):  # a decorator may write it
+            return None
+    return None
+
+
+@lru_cache(maxsize=256)
+def _assigned(source: bytes) -> set[bytes]:
+    """Attributes that are set somewhere, and so may hide a method."""
+    return set(re.findall(rb"\.(\w+) *(?::[^=\n]*)?=[^=]", source))
+
+
+def _lineage(modules: Modules, owner: Symbol) -> Iterator[Symbol | None]:
+    """*owner* and its ancestors, while there is one base. None stands for ancestors that are not certain."""
+    for _ in range(20):
+        yield owner
+        bases = getattr(owner.node, "bases", [])
+        if not bases:
+            return
+        base = modules.member(modules.name_of(owner.path), bases[0].id) if isinstance(bases[0], ast.Name) else None
+        if len(bases) > 1 or not isinstance(base, Symbol) or not isinstance(base.node, ast.ClassDef):
+            break
+        owner = base
+    yield None
+
+
+def _is_plain(function: syntax.Function) -> bool:
+    return all(_TRANSPARENT.match(ast.unparse(decorator)) for decorator in function.decorator_list)
+
+
+def _dataclass(modules: Modules, owner: Symbol) -> Callable | None:
+    """A dataclass takes its fields by name; which of them it needs is left open."""
+    names: list[str] = []
+    for symbol in _lineage(modules, owner):
+        if symbol is None or {"__init__", "__new__"} & syntax.bindings(symbol.node).keys():
+            return None
+        if not all(_DATACLASS.fullmatch(ast.unparse(decorator)) for decorator in symbol.node.decorator_list):
+            return None
+        fields = (s.target for s in syntax.statements(symbol.node.body) if isinstance(s, ast.AnnAssign))
+        names += (field.id for field in fields if isinstance(field, ast.Name))
+    optional: list[ast.expr | None] = [ast.Constant(None)] * len(names)
+    parameters = ast.arguments([], [], ast.arg("args"), [ast.arg(name) for name in names], optional, None, [])
+    return Callable(owner.path, owner.node.lineno, parameters)
+
+
+def misfit(call: ast.Call, callee: Callable) -> str | None:
+    """Why *call* would raise TypeError, if it certainly would."""
+    parameters = callee.parameters
+    positional = [parameter.arg for parameter in (*parameters.posonlyargs, *parameters.args)]
+    required = positional[callee.bound : len(positional) - len(parameters.defaults)]
+    positional = positional[callee.bound :]
+    keyword_only = dict(
+        zip((parameter.arg for parameter in parameters.kwonlyargs), parameters.kw_defaults, strict=True)
+    )
+    by_name = {*positional, *keyword_only} - {parameter.arg for parameter in parameters.posonlyargs}
+    given = sum(not isinstance(argument, ast.Starred) for argument in call.args)
+    keywords = [keyword.arg for keyword in call.keywords if keyword.arg]
+    for keyword in keywords:
+        if keyword not in by_name and not parameters.kwarg:
+            return f"it takes no argument `{keyword}`"
+        if keyword in by_name and keyword in positional[:given]:
+            return f"`{keyword}` is given twice"
+    if given > len(positional) and not parameters.vararg:
+        return f"it takes {len(positional)} positional arguments, not {given}"
+    if given < len(call.args) or len(keywords) < len(call.keywords):
+        return None
+    needed = [*required[given:], *(name for name, default in keyword_only.items() if default is None)]
+    return next((f"the argument `{name}` is missing" for name in needed if name not in keywords), None)

@@ -1,0 +1,1 @@
+"""What a checked series becomes: a wheel, a source build, a checkout or a patched installation."""

@@ -1,0 +1,35 @@
+"""Short hashes of upstream's text files, kept beside the pin.
+
+``apply`` has no network and no wheel, yet must know whether the files it is about to patch are the pinned ones.
+Every file is listed, so the list never goes stale when patches change.
+"""
+
+import hashlib
+import textwrap
+from pathlib import Path
+
+from forkq.base import limits
+from forkq.base.text import decode_saved, encode
+from forkq.base.tree import File
+from forkq.upstream import Upstream
+
+FILENAME = "fingerprints"
+_HEAD = "# Written by `forkq pin`: the first 32 bits of SHA-256(path, NUL, content) of each upstream text file.\n"
+
+
+def fingerprint(path: str, file: File) -> str:
+    return hashlib.sha256(encode(path) + b"\0" + file.data).hexdigest()[:8]
+
+
+def write_fingerprints(upstream: Upstream) -> bytes:
+    paths = (path for path in upstream.tree if upstream.built or path.startswith(upstream.pin.package_path))
+    files = ((path, upstream.tree[path]) for path in paths if not path.endswith(".so"))
+    prints = sorted({fingerprint(path, file) for path, file in files if not file.binary})
+    return encode(_HEAD + textwrap.fill(" ".join(prints), 120) + "\n")
+
+
+def read_fingerprints(folder: Path) -> set[str] | None:
+    if not (folder / FILENAME).is_file():
+        return None
+    lines = decode_saved(limits.read(folder / FILENAME, limits.PATCH_BYTES)).splitlines()
+    return {word for line in lines if not line.startswith("#") for word in line.split()}
