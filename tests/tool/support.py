@@ -119,6 +119,11 @@ class User:
     def change(self, name, after, before=CORE, path="demo/core.py", version="1.0"):
         self.add(name, diff(path, before, after), version)
 
+    def kernel(self, name, text):
+        path = self.root / "kernels" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
     def write(self, name, content):
         path = self.folder / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())

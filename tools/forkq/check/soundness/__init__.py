@@ -15,6 +15,7 @@ from forkq.base.tree import Edit, File, Overlay, Tree
 from forkq.check.soundness.finding import Finding
 from forkq.check.soundness.modules import Modules
 from forkq.check.soundness.names import check_names
+from forkq.check.soundness.reach import Reach
 from forkq.check.soundness.references import check_references
 from forkq.patch import edits_between
 from forkq.patch.diff import compare
@@ -33,7 +34,11 @@ def problems_of(stack: Stack, kernels: Tree) -> list[Problem]:
 
 
 def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None) -> list[Finding]:
-    """What is unsound in *stack* with *kernels* in it, or in *only* some files. A damaged file is not judged."""
+    """What is unsound in *stack* with *kernels* in it, or in *only* some files. A damaged file is not judged.
+
+    A file of the kernels that no patch reaches may be written for another engine or release. It is held only
+    against the other kernels.
+    """
     upstream, skip = stack.upstream, stack.damaged
     before = Modules(upstream.tree, upstream.pin.source_prefix, built=upstream.built)
     after = modules_of(stack, kernels)
@@ -50,11 +55,11 @@ def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None) -> 
         elif not (edit.before and syntax.compile_error(edit.before.data)):
             findings.append(Finding("syntax", error[1], edit.path, error[0], f"does not compile: {error[1]}"))
     findings += _new_name_findings(list(sound.values()))
-    for path, lines in _suspect_lines(edits, sound, after).items():
+    unreached = upstream.carrying(kernels).keys() - Reach(after, upstream.kernels_path).of_stack(stack).keys()
+    for path, lines in _suspect_lines(edits, sound, after, unreached).items():
         if path not in skip:
-            findings += _new_reference_findings(
-                before, after, path, sound[path].source if path in sound else path, lines
-            )
+            found = _new_reference_findings(before, after, path, sound[path].source if path in sound else path, lines)
+            findings += (f for f in found if path not in unreached or KERNELS in (f.depends_on or KERNELS))
     findings = [replace(f, text="".join(after.tree[f.path].lines[f.line - 1 : f.line])) for f in findings]
     findings = [finding for finding in findings if IGNORE not in finding.text]
     return sorted(set(findings), key=lambda finding: (finding.path, finding.line, finding.message))
@@ -80,7 +85,9 @@ def _new_name_findings(edits: Sequence[Edit]) -> Iterator[Finding]:
                 yield finding
 
 
-def _suspect_lines(edits: Iterable[Edit], sound: dict[str, Edit], modules: Modules) -> dict[str, set[int]]:
+def _suspect_lines(
+    edits: Iterable[Edit], sound: dict[str, Edit], modules: Modules, unreached: Container[str]
+) -> dict[str, set[int]]:
     """The changed lines, and those that mention what the patches removed or gave other parameters."""
     suspects: dict[str, set[int]] = {}
     reshaped: set[str] = set()
@@ -92,7 +99,7 @@ def _suspect_lines(edits: Iterable[Edit], sound: dict[str, Edit], modules: Modul
             removed.append((stem, stem))
         if edit.path not in sound or not edit.after:
             continue
-        if f"/{KERNELS}/" in edit.path:  # ordinary code, which has a type checker for its calls
+        if edit.path in unreached:
             suspects[edit.path] = set(_mentions(edit.after, ["import "]))
             continue
         changes = compare(old, new)
@@ -137,6 +144,9 @@ def explain(findings: Iterable[Finding], stack: Stack, modules: Modules) -> list
     for step in reversed(stack.steps):
         for edit in step.edits:
             touching.setdefault(edit.path, []).append(step)
+    findings = list(findings)
+    kernels = f"{stack.upstream.kernels_path}/"
+    importers = _importers(stack, modules) if any(finding.path.startswith(kernels) for finding in findings) else {}
     problems = []
     for finding in findings:
         problem = Problem(finding.message, path=finding.path, line=finding.line, warning=finding.warning)
@@ -149,12 +159,23 @@ def explain(findings: Iterable[Finding], stack: Stack, modules: Modules) -> list
                 if homes
                 else replace(problem, hint=nowhere)
             )
-        if finding.path.startswith(f"{stack.upstream.kernels_path}/"):
-            problems.append(replace(problem, path="kernels" + finding.path.removeprefix(stack.upstream.kernels_path)))
+        if finding.path.startswith(kernels):
+            path = f"kernels/{finding.path.removeprefix(kernels)}"
+            problems.append(replace(problem, patch=importers.get(finding.path), path=path))
         else:
             patch, hunk = _culprit(finding, touching.get(finding.path, []), stack.steps)
             problems.append(replace(problem, patch=patch, hunk=hunk))
     return problems
+
+
+def _importers(stack: Stack, modules: Modules) -> dict[str, str]:
+    """For each file of the kernels that is reached, the first of the patches that import it most directly."""
+    reach = Reach(modules, stack.upstream.kernels_path)
+    routes = [(distance, path, step.name) for step in stack.steps for path, distance in reach.of_step(step).items()]
+    importers: dict[str, str] = {}
+    for _, path, name in sorted(routes, key=lambda route: route[0]):
+        importers.setdefault(path, name)
+    return importers
 
 
 def _culprit(finding: Finding, touching: Sequence[Step], steps: Sequence[Step]) -> tuple[str | None, int | None]:
