@@ -2,6 +2,8 @@
 
 import codecs
 
+from forkq.base.errors import ForkqError
+
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -27,23 +29,22 @@ def split_lines(text: str) -> list[str]:
 
 
 def saved_encoding(data: bytes) -> str | None:
-    """The encoding that an editor or shell saved *data* in, when that is not plain UTF-8."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:64]
-    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if len(head) > 3 and not any(head[offset::2]) and all(head[1 - offset :: 2]):
-            return encoding
-    return None
+    """The encoding that the byte-order mark of *data* names, if it has one."""
+    return next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
 
 
-def decode_saved(data: bytes) -> str:
-    """Decode a file that a person saved, whatever byte-order mark it has."""
-    encoding = saved_encoding(data)
-    if encoding is None:
-        return decode(data)
-    return data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
+def decode_saved(data: bytes, name: str = "the file") -> str:
+    """Decode a file that a person saved: UTF-8, unless a byte-order mark says otherwise."""
+    encoding = saved_encoding(data) or "utf-8"
+    try:
+        text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
+    except UnicodeDecodeError as error:
+        raise ForkqError(f"{name} is not valid {encoding.upper()}: {error.reason}", "Save it again as UTF-8.") from None
+    if "\0" in text[:4]:
+        raise ForkqError(
+            f"{name} is not UTF-8 text: it has NUL bytes, as UTF-16 without a byte-order mark does", "Save it as UTF-8."
+        )
+    return text
 
 
 def indentation(line: str) -> str:

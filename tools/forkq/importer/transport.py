@@ -4,7 +4,6 @@ import html
 import re
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 
 from forkq.base import limits
 from forkq.base.errors import ForkqError
@@ -27,12 +26,12 @@ def to_text(name: str, data: bytes, notes: list[str]) -> str:
         notes.append("unpacked gzip")
     if encoding := saved_encoding(data):
         notes.append("removed the byte-order mark" if encoding == "utf-8-sig" else f"decoded {encoding.upper()}")
-    return _apply(decode_saved(data), notes, _colours, _line_endings)
+    return _apply(decode_saved(data, name), notes, _colours, _line_endings)
 
 
 def unwrap(text: str, notes: list[str]) -> str:
     """The diff in *text*, without what was put around it and in front of its lines."""
-    return _apply(text, notes, _line_endings, _web_page, _odd_spaces, _console_code_page, _margin, _fences, _last_line)
+    return _apply(text, notes, _line_endings, _web_page, _odd_spaces, _margin, _fences, _last_line)
 
 
 def _apply(text: str, notes: list[str], *repairs: Callable[[str], tuple[str, str]]) -> str:
@@ -76,14 +75,6 @@ def _odd_spaces(text: str) -> tuple[str, str]:
     if re.search(r"^[-+ ]*\xa0", text, re.MULTILINE):
         text = text.replace("\xa0", " ")
     return re.sub(r"(?m)^[\u200b\u2060\ufeff]+", "", text), "replaced non-breaking and zero-width spaces"
-
-
-def _console_code_page(text: str) -> tuple[str, str]:
-    """PowerShell reads git's UTF-8 in the console's code page."""
-    if re.search("Γ[Çåëö]|├[⌐ù╝╢ñ]", text):
-        with suppress(UnicodeError):
-            text = text.encode("cp437").decode()
-    return text, "repaired characters that a Windows console had misread"
 
 
 def _margin(text: str) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from forkq.base.errors import ForkqError, Problem
-from forkq.base.text import decode, encode, saved_encoding, split_lines
+from forkq.base.text import decode, decode_saved, encode, saved_encoding, split_lines
 from forkq.base.tree import git_mode, is_inside
 from forkq.patch import HUNK_HEADER, FileDiff, Hunk, Patch
 
@@ -22,7 +22,7 @@ def read_patch(name: str, data: bytes, strip: int = 1, reverse: bool = False) ->
     if encoding := saved_encoding(data):
         cause = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is saved as {encoding.upper()}"
         raise _refusal(name, [Problem(f"the file {cause}", name, hint=f"Save it as plain UTF-8. Or: {_IMPORT_HINT}")])
-    text = decode(data)
+    text = decode_saved(data, name)
     if re.search(r"^(diff --git .*|@@ -\d.* @@.*)\r$", text, re.MULTILINE):
         hint = "Convert it to LF, and put `*.patch -text` in .gitattributes so that git leaves it alone."
         raise _refusal(name, [Problem("the file has CRLF (Windows) line endings", name, hint=hint)])

@@ -164,7 +164,7 @@ class Series:
         if not path.is_file():
             missing = Problem("the series file is missing", path=where, hint="Restore it, or create it empty.")
             return SeriesFile(problems=(missing,))
-        return SeriesFile.parse(decode_saved(limits.read(path, limits.SETTINGS_BYTES)), where)
+        return SeriesFile.parse(decode_saved(limits.read(path, limits.SETTINGS_BYTES), where), where)
 
     def read(self) -> tuple[list[Patch], list[Problem]]:
         """The patches that can be read, and what is wrong with the others and with the listing."""

@@ -31,5 +31,5 @@ def write_fingerprints(upstream: Upstream) -> bytes:
 def read_fingerprints(folder: Path) -> set[str] | None:
     if not (folder / FILENAME).is_file():
         return None
-    lines = decode_saved(limits.read(folder / FILENAME, limits.PATCH_BYTES)).splitlines()
+    lines = decode_saved(limits.read(folder / FILENAME, limits.PATCH_BYTES), str(folder / FILENAME)).splitlines()
     return {word for line in lines if not line.startswith("#") for word in line.split()}
