@@ -14,7 +14,7 @@ from forkq.importer.recount import NOWHERE, UNSIGNED, cut_off, recount
 from forkq.importer.transport import unwrap
 from forkq.importer.whitespace import restore_whitespace
 from forkq.patch import FileDiff, Patch
-from forkq.patch.placement import occurrences
+from forkq.patch.placement import doubt, fits, occurrences
 from forkq.patch.reader import parse
 from forkq.queue.apply import Stack
 
@@ -64,7 +64,7 @@ def _reachable(patch: Patch, stack: Stack, notes: list[str], *, drop_native: boo
         obstacle = None if path in stack.tree else stack.upstream.obstacle(path, new=diff.old is None)
         if path not in stack.tree and is_litter(path):
             notes.append(f"left out {path}: a backup or cache")
-        elif obstacle is None or obstacle.kind == "kernels":
+        elif obstacle is None or obstacle.kind in ("kernels", "name"):
             kept.append(diff)
         elif obstacle.kind == "unshipped":
             notes.append(f"left out {path}: {obstacle.cause}")
@@ -96,6 +96,15 @@ def _edits(patch: Patch, shortfall: tuple[int, int], stack: Stack, notes: list[s
         if last and (trial.problems or not _is_whole(step.placed[0], lines, shortfall)):
             raise cut_off(patch.name)
         stated = {hunk.source_line: hunk.old_index for hunk in hunks if hunk.old_index != NOWHERE - 1}
+        stock = stack.upstream.tree.get(diff.old or "")
+        for hunk in (hunk for placed in step.placed for hunk in placed.hunks):
+            # A hunk that also fits the unpatched file at its line may have been made without the series.
+            end = hunk.old_index + len(hunk.old) + 1
+            shifted = bool(stock and fits(stock.lines, hunk, hunk.old_index) and stock.lines[:end] != lines[:end])
+            if reason := doubt(lines, hunk, stated.get(hunk.source_line), shifted=shifted):
+                message = f"the hunk's place is ambiguous: {reason}"
+                advice = "If that place is right, correct its @@ line, or make the diff with more context."
+                trial.problems.append(Problem(message, patch.name, diff.path, line=hunk.old_index + 1, hint=advice))
         moves = [h.old_index - stated[h.source_line] for d in step.placed for h in d.hunks if h.source_line in stated]
         if offsets := [f"{move:+}" for move in moves if move]:
             notes.append(

@@ -1,10 +1,14 @@
 """Finding where hunks belong when their line numbers are out of date. Only ``import`` and ``refresh`` act on it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from forkq.base.text import indentation
 from forkq.patch import Hunk, section_above
+
+_DEFINITION = re.compile(r"\s*(?:async def|def|class) +(\w+)")
 
 
 def fits(lines: Sequence[str], hunk: Hunk, index: int) -> bool:
@@ -27,10 +31,11 @@ def occurrences(lines: Sequence[str], hunk: Hunk) -> list[int]:
 def candidates(lines: Sequence[str], hunks: Sequence[Hunk]) -> list[list[int]]:
     """For each hunk, the places that the evidence leaves: one if it is certain, none if it fits nowhere.
 
-    The evidence is, in this order: the line numbers, when every hunk fits where it says; the order of the
-    hunks; the heading after ``@@``; and a neighbouring hunk that is certain and moved by just as many lines.
+    The evidence is, in this order: the line numbers, when every hunk fits where it says and no heading (the text after
+    ``@@``) points to another match; the order of the hunks; the heading; and a neighbouring hunk that is certain and
+    moved by just as many lines. Before acting on a place, ask ``doubt``.
     """
-    if all(fits(lines, hunk, hunk.old_index) for hunk in hunks):
+    if all(fits(lines, hunk, hunk.old_index) and not _heading_points_elsewhere(lines, hunk) for hunk in hunks):
         return [[hunk.old_index] for hunk in hunks]
     places = [occurrences(lines, hunk) for hunk in hunks]
     ordered = all(a.old_index <= b.old_index for a, b in pairwise(hunks))
@@ -65,11 +70,66 @@ def candidates(lines: Sequence[str], hunks: Sequence[Hunk]) -> list[list[int]]:
     return places
 
 
+def _heading_points_elsewhere(lines: Sequence[str], hunk: Hunk) -> bool:
+    if not _DEFINITION.match(hunk.section) or _is_under(lines, hunk.old_index, hunk.section):
+        return False
+    return any(_is_under(lines, place, hunk.section) for place in occurrences(lines, hunk))
+
+
 def _is_under(lines: Sequence[str], index: int, heading: str) -> bool:
-    """Whether *heading* is what git would print for *index*, by its default rule or its Python one."""
-    definitions = (lines[i].strip() for i in range(index - 1, -1, -1))
-    nearest = next((line for line in definitions if line.startswith(("def ", "async def ", "class "))), "")
-    return section_above(lines, index).startswith(heading) or nearest.startswith(heading)
+    """Whether *heading* is what git would print for *index*, or names a function or class around it."""
+    named = _DEFINITION.match(heading)
+    if not named:
+        return section_above(lines, index).startswith(heading)
+    cut_short = named.end() == len(heading)  # diff and git limit a heading's length
+    return any(name.startswith(named[1]) if cut_short else name == named[1] for name in _definitions(lines, index))
+
+
+def _definitions(lines: Sequence[str], index: int) -> list[str]:
+    """The name of the nearest function or class above *index*, then those of the ones that hold it."""
+    names: list[str] = []
+    depth = None
+    for line in reversed(lines[:index]):
+        if (match := _DEFINITION.match(line)) and (depth is None or len(indentation(line)) < depth):
+            names.append(match[1])
+            if not (depth := len(indentation(line))):
+                break
+    return names
+
+
+def doubt(lines: Sequence[str], hunk: Hunk, stated: int | None, *, shifted: bool = False) -> str | None:
+    """Why *hunk*, which fits at its ``old_index``, may have been placed in code that only looks like its own.
+
+    *stated* is the index that it named. With *shifted*, lines may have come or gone above it since, so that a match at
+    that very index proves nothing.
+    """
+    index, heading = hunk.old_index, hunk.section
+    names_itself = any(_DEFINITION.match(line) and not indentation(line) for line in hunk.old[: hunk.context[0] + 1])
+    if _DEFINITION.match(heading) and not names_itself and not _is_under(lines, index, heading):
+        found = ".".join(reversed(_definitions(lines, index))) or "no function or class"
+        return f"it matches in {found}, but its @@ line says `{heading}`"
+
+    def is_rival(place: int) -> bool:
+        return place != index and (not _DEFINITION.match(heading) or _is_under(lines, place, heading))
+
+    if stated == index and shifted and (twin := next(filter(is_rival, occurrences(lines, hunk)), None)) is not None:
+        return f"it also matches at line {twin + 1}, and its line number may be out of date"
+    if stated is not None and (near := next(filter(is_rival, _near_matches(lines, hunk, stated)), None)) is not None:
+        return f"it names line {stated + 1}, and the code at line {near + 1} is closer and nearly matches too"
+    return None
+
+
+def _near_matches(lines: Sequence[str], hunk: Hunk, stated: int) -> Iterator[int]:
+    """The places, closer to *stated* than *hunk* is, that have most of its lines but not all: its code, edited."""
+    wanted = {line for line in hunk.old if re.search(r"\w", line)}
+    size, distance = len(hunk.old) + 2, abs(hunk.old_index - stated)
+    for place in range(max(stated - distance + 1, 0), min(stated + distance, len(lines))):
+        if len(wanted) >= 3 and lines[place] in wanted and not -size < place - hunk.old_index < len(hunk.old):
+            around = range(max(place - size, 0), place + size)
+            if 3 * len(wanted.intersection(lines[place : place + size])) >= 2 * len(wanted) and not any(
+                fits(lines, hunk, other) for other in around
+            ):
+                yield place
 
 
 def moved(hunks: Sequence[Hunk], places: Sequence[int]) -> tuple[Hunk, ...]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from forkq.base.text import encode
 from forkq.base.tree import File, Tree, parents
 from forkq.upstream.pin import Pin
 
 KERNELS = "forkq_kernels"
+_NAME_BYTES = 240  # file systems allow 255, and a file is first written under a longer name
 _NOT_SHIPPED = re.compile(r"(^|/)(tests?|docs?|examples?|benchmarks?|scripts|docker|\.\w+)/|\.(md|rst)$")
 _REQUIREMENTS = re.compile(r"(^|/)(requirements|constraints)[^/]*(/.*)?\.(txt|in)$")
 _NATIVE = re.compile(
@@ -21,7 +23,7 @@ _NATIVE = re.compile(
 class Obstacle:
     """Why a patch cannot touch a path."""
 
-    kind: Literal["native", "requirements", "unshipped", "kernels"]
+    kind: Literal["native", "requirements", "unshipped", "kernels", "name"]
     cause: str
     hint: str
 
@@ -61,6 +63,8 @@ class Upstream:
         name = self.pin.name
         if f"{path}/".startswith(f"{self.kernels_path}/"):
             return Obstacle("kernels", "this folder is a copy of the queue's kernels/", "Edit the file in kernels/.")
+        if any(len(encode(part)) > _NAME_BYTES for part in path.split("/")):
+            return Obstacle("name", "a name in this path is too long for the file system", "Choose a shorter name.")
         inside = self.in_package(path)
         if not self.built or (inside and new):
             return None

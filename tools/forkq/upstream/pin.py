@@ -52,6 +52,8 @@ class SeriesName(NamedTuple):
 
 
 def parse_version(text: str) -> Version:
+    if len(text) > 128:
+        raise ForkqError(f"the version {text[:40]}… is too long for a wheel's file name", "Use at most 128 characters.")
     try:
         return Version(text)
     except InvalidVersion:
@@ -110,7 +112,7 @@ def read_pin(path: Path, name: SeriesName) -> Pin:
     if not path.is_file():
         raise ForkqError(f"{name} has no pin.toml", f"Run `forkq pin {name}`.")
     try:
-        table = tomllib.loads(decode_saved(limits.read(path, limits.SETTINGS_BYTES)))
+        table = tomllib.loads(decode_saved(limits.read(path, limits.SETTINGS_BYTES), str(path)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ForkqError(f"{path} is not valid TOML: {error}", "Correct that line; text needs quotes.") from None
     return pin_from(table, name, str(path))
