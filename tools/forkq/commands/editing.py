@@ -33,7 +33,11 @@ def checkout(session: Session, name: str, folder: Path | None) -> None:
 @command("export", "forkq export vllm/0.35.0")
 @click.argument("name", metavar="SERIES")
 @click.argument("folder", metavar="[DIR]", type=PATH, required=False)
-@click.option("--force", is_flag=True, help="Also when that undoes changes made to the series since the checkout.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Also when that undoes later changes to the series, or deletes patches from a detached or emptied checkout.",
+)
 def export(session: Session, name: str, folder: Path | None, force: bool) -> None:
     """Write a checkout's commits back as patches and series.
 

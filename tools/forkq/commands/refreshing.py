@@ -64,8 +64,9 @@ def refresh(
             session.report({"patches": []}, [f"Forgot {count(memory.forget(queue), 'resolution')}."])
             return 0
         if abort:
-            run.abort(queue)
-            session.report({"patches": [], "aborted": True}, ["Gave the refresh up. No series has changed."])
+            notes = run.abort(queue)
+            lines = [*notes, "Gave the refresh up. No series has changed."]
+            session.report({"patches": [], "aborted": True, "notes": notes}, lines)
             return 0
         if actions or not name:
             report = run.resume(queue, skip=skip, accept=accept)
@@ -109,9 +110,7 @@ def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
     names = [patch.name for patch in report.patches]
     reached = names.index(report.stopped_at) + 1 if report.stopped_at else len(names)
     for patch in report.patches[:reached]:
-        yield f"{patch.status:9} {patch.name}" + (
-            ": dropped, upstream has it all" if patch.status == "upstream" else ""
-        )
+        yield f"{patch.status:9} {patch.name}" + _why_dropped(patch)
         yield from (f"  {line}" for line in _details(patch, with_proposals=patch.name == report.stopped_at))
     if ahead := [f"{patch.name} ({patch.status})" for patch in report.patches[reached:]]:
         yield f"Still ahead: {', '.join(ahead)}"
@@ -129,6 +128,13 @@ def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
     elif dry_run and report.source != report.target:
         stuck = sum(patch.status in ("conflict", "broken") for patch in report.patches)
         yield f"Dry run to {report.target}: {stuck} of {count(len(report.patches), 'patch')} would need a person."
+
+
+def _why_dropped(patch: "CarriedPatch") -> str:
+    if patch.text is not None or patch.status in ("conflict", "broken"):
+        return ""
+    by_upstream = patch.status == "upstream" and patch.files
+    return ": dropped, upstream has it all" if by_upstream else ": dropped, the resolution leaves nothing of it"
 
 
 def _details(patch: "CarriedPatch", *, with_proposals: bool) -> Iterator[str]:

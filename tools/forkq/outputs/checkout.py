@@ -10,8 +10,9 @@ from pathlib import Path
 
 from forkq.base.errors import ForkqError
 from forkq.base.git import NewCommit, Repository
+from forkq.base.text import decode
 from forkq.base.transaction import STAGED, Content, commit, locked
-from forkq.base.tree import Changes, File, changes_of, is_litter, write_file
+from forkq.base.tree import Changes, File, changes_of, is_litter, parents, write_file
 from forkq.patch.header import Header
 from forkq.queue import Series
 from forkq.queue.apply import Stack, Step
@@ -34,6 +35,7 @@ class State:
     head: str  # the last commit known to be in the queue
     queue: str  # the series' digest at that time
     moving: bool = False  # the files are at *head*, and git has yet to be told
+    main: str = ""  # after an export from another branch: the commit of ``main`` that this made obsolete
 
 
 @dataclass
@@ -70,14 +72,24 @@ class Checkout:
         """Make *stack* the branch and the files, with *uncommitted* on top. Whatever was there is replaced."""
         wanted = stack.tree.changes | (uncommitted or {})
         stale = {path: stack.upstream.tree.get(path) for path in self.git.modified(self.state.base)}
+        changes = stale | wanted
+        self._clear_way(changes)
         files = {
-            self.folder / path: Content(f.data, f.mode & 0o777) if f else None for path, f in (stale | wanted).items()
+            self.folder / path: Content(file.data, file.mode & 0o777) if file else None
+            for path, file in changes.items()
+            if file or not (self.folder / path).is_dir()
         }
-        head = [self.state.base, *self.git.write_commits([_commit_of(step) for step in stack.steps], self.state.base)][
-            -1
-        ]
-        self.save(replace(self.state, head=head, queue=queue_digest, moving=True), files)
+        commits = self.git.write_commits([_commit_of(step) for step in stack.steps], self.state.base)
+        head = commits[-1] if commits else self.state.base
+        self.save(replace(self.state, head=head, queue=queue_digest, moving=True, main=""), files)
         self._arrive()
+
+    def _clear_way(self, changes: Changes) -> None:
+        """Where a file becomes a folder or the reverse, remove the old one first: one transaction cannot do both."""
+        written = {path for path, file in changes.items() if file}
+        folders = {parent for path in written for parent in parents(path)}
+        in_the_way = (p for p in changes.keys() - written if p in folders or not written.isdisjoint(parents(p)))
+        self.save(self.state, {self.folder / path: None for path in in_the_way if (self.folder / path).is_file()})
 
     def _arrive(self) -> None:
         if self.state.moving:
@@ -85,6 +97,19 @@ class Checkout:
                 (self.folder / ".git" / f"{name}.lock").unlink(missing_ok=True)
             self.git.point_at(self.state.head)
             self.save(replace(self.state, moving=False))
+
+    def branch(self) -> str | None:
+        """The current branch; None when HEAD is detached."""
+        return decode(self.git.call("symbolic-ref", "--quiet", "--short", "HEAD").stdout).strip() or None
+
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return not self.git.call("merge-base", "--is-ancestor", older, newer).returncode
+
+    def mark_exported(self, queue_digest: str) -> None:
+        """Record that the queue has HEAD, and that ``main`` may be replaced if it holds nothing else."""
+        head, main = self.git.resolve("HEAD") or "", self.git.resolve("main") or ""
+        obsolete = main != head and (main in (self.state.head, self.state.main) or self.is_ancestor(main, head))
+        self.save(replace(self.state, head=head, queue=queue_digest, main=main if obsolete else ""))
 
     def untracked(self) -> list[str]:
         return [path for path in self.git.untracked() if not is_litter(path)]
@@ -125,12 +150,17 @@ def check_out(series: Series, folder: Path) -> None:
         checkout.require_of(series)
         keep = f"Commit and run `forkq export {series.name}`, or check out into another folder."
         checkout.require_committed(keep)
-        if checkout.git.resolve("HEAD") != checkout.state.head or checkout.git.resolve("main") != checkout.state.head:
-            hint = f"Run `forkq export {series.name}`, or drop them with `git reset --hard {checkout.state.head[:12]}`."
-            raise ForkqError(f"{folder} has commits that are not exported", hint)
+        state = checkout.state
+        outdated = state.queue != series.digest() or checkout.git.resolve("HEAD") != state.head
+        for name in ("HEAD", "main") if outdated else ():
+            if checkout.git.resolve(name) not in (None, state.head, state.main):
+                hint = (
+                    f"There, run `forkq export {series.name}`, or drop them with `git reset --hard {state.head[:12]}`."
+                )
+                raise ForkqError(f"{folder} has commits that are not exported, at {name}", hint)
         if taken := [path for path in checkout.untracked() if path in stack.tree]:
             raise ForkqError(f"the untracked file {folder / taken[0]} would be overwritten", keep)
-        if checkout.state.queue != series.digest():
+        if outdated:
             checkout.move(stack, series.digest())
 
 

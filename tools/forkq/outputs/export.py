@@ -1,12 +1,13 @@
 """Writing a checkout's commits back as patches and series."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from forkq.base.errors import ForkqError
 from forkq.base.git import Commit
+from forkq.base.text import encode
 from forkq.base.tree import Changes, is_inside, is_litter
 from forkq.outputs.checkout import Checkout, commit_text
 from forkq.patch import Patch, edits_between
@@ -14,6 +15,8 @@ from forkq.patch.header import NAME_TRAILER, Header
 from forkq.queue import Series, patch_name
 from forkq.queue.apply import Stack, respell
 from forkq.upstream.fetch import open_upstream
+
+_NAME_BYTES = 200  # the longest name that a series file may list
 
 
 @dataclass
@@ -37,13 +40,31 @@ def export(series: Series, folder: Path, *, force: bool = False) -> Exported:
                     f"{series.name} changed in the queue after it was checked out, and exporting would undo that",
                     "Check out into another folder and cherry-pick your commits there; or add --force.",
                 )
+            if not force:
+                _require_deliberate_removal(checkout, old, texts)
             series.queue.commit(series.writes(list(texts), texts))
-        head = checkout.git.resolve("HEAD") or ""
-        checkout.save(replace(checkout.state, head=head, queue=series.queue.lookup(series.name).digest()))
+        checkout.mark_exported(series.queue.lookup(series.name).digest())
     for name, text in texts.items():
         result.patches[name] = "added" if name not in old else "unchanged" if text == old[name].text else "changed"
     result.patches |= {name: "removed" for name in old if name not in texts}
     return result
+
+
+def _require_deliberate_removal(checkout: Checkout, old: Collection[str], new: Collection[str]) -> None:
+    """Refuse to delete patches where the checkout looks as if it was only moved to another commit."""
+    removed, branch = [name for name in old if name not in new], checkout.branch()
+    if not removed:
+        return
+    if branch is None:
+        cause = "HEAD is detached"
+    elif not new or (branch != "main" and len(removed) == len(old)):
+        cause = f"the branch {branch} has none of the patches"
+    else:
+        return
+    raise ForkqError(
+        f"{cause} in {checkout.folder}, so exporting would delete {', '.join(removed)}",
+        f"The last export or checkout was commit {checkout.state.head[:12]}. Go back to it, or add --force to delete.",
+    )
 
 
 def _patch_texts(series: Series, checkout: Checkout, old: dict[str, Patch], result: Exported) -> dict[str, str]:
@@ -89,6 +110,10 @@ def _names(commits: Sequence[Commit], changes: dict[str, Changes], old: dict[str
             if not is_inside(name) or re.search(r"\s|^[#-]", name):
                 raise ForkqError(f"{NAME_TRAILER}: {name!r} is not a file name", "Reword that commit.")
             name = name if name in old or name.endswith(".patch") else f"{name}.patch"
+            if len(encode(name)) > _NAME_BYTES:
+                raise ForkqError(
+                    f"{NAME_TRAILER}: {name[:40]}… is over {_NAME_BYTES} bytes long", "Reword that commit."
+                )
             if name not in taken:
                 names[index] = name
                 taken.add(name)

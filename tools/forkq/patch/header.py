@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 NAME_TRAILER = "Patch-Name"
 _FIELD = re.compile(r"([A-Za-z][A-Za-z0-9-]*):[ \t]*(.*)")
+_TRAILER = re.compile(rf"{_FIELD.pattern}|\(cherry picked from .*")
 _KNOWN = re.compile(
     r"description|subject|author|from|date|origin|forwarded|bug(-\w+)?|last-update|applied-upstream|patch-name"
     r"|(reviewed|acked|signed-off|co-authored)-by",
     re.IGNORECASE,
 )
+_ADDRESS = re.compile(r"\S@\S")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Header:
         for line in (line.rstrip() for line in text.split("\n")):
             if line == "---" or line.startswith("Index: "):
                 break
-            if (match := _FIELD.fullmatch(line)) and _KNOWN.fullmatch(match[1]):
+            match = _FIELD.fullmatch(line)
+            if match and _KNOWN.fullmatch(match[1]) and not (any(free) and _is_prose(match)):
                 current = match[1].lower()
                 if current in ("description", "subject"):
                     description.append(match[2])
@@ -43,22 +46,30 @@ class Header:
             elif not re.match(r"From [0-9a-f]{40} ", line):
                 current = None
                 free.append(line)
-        return cls.from_message("\n".join([*description, "", *free]))._with_fields(fields)
+        return cls._of_prose([*description, "", *free])._with_fields(fields)
 
     @classmethod
     def from_message(cls, message: str, author: str = "") -> "Header":
-        """Read a commit message, whose last paragraphs may hold header fields."""
-        lines = [line.rstrip() for line in message.strip().split("\n")]
+        """Read a commit message. As with git's trailers, header fields end a paragraph or make up a whole one."""
+        summary, _, rest = "\n".join(line.rstrip() for line in message.strip().split("\n")).partition("\n")
         fields: list[tuple[str, str]] = []
-        body = []
-        for line in lines[1:]:
-            match = _FIELD.fullmatch(line)
-            if match and _KNOWN.fullmatch(match[1]) and match[1].lower() not in ("description", "subject"):
-                fields.append((match[1], match[2]))
-            else:
-                body.append(line)
-        text = re.sub(r"\n{3,}", "\n\n", textwrap.dedent("\n".join(body))).strip("\n")
-        return cls(lines[0], text, author)._with_fields(fields)
+        prose = [summary]
+        for paragraph in rest.split("\n\n"):
+            lines = paragraph.strip("\n").split("\n")
+            start = max((i + 1 for i, line in enumerate(lines) if not _TRAILER.fullmatch(line)), default=0)
+            for index, line in enumerate(lines):
+                match = _FIELD.fullmatch(line)
+                if match and _is_field(match, in_trailers=index >= start, after_prose=start > 0):
+                    fields.append((match[1], match[2]))
+                else:
+                    prose.append(line)
+            prose.append("")
+        return replace(cls._of_prose(prose), author=author)._with_fields(fields)
+
+    @classmethod
+    def _of_prose(cls, lines: list[str]) -> "Header":
+        summary, _, body = "\n".join(lines).strip().partition("\n")
+        return cls(summary, re.sub(r"\n{3,}", "\n\n", textwrap.dedent(body)).strip("\n"))
 
     def _with_fields(self, fields: list[tuple[str, str]]) -> "Header":
         authors = [field for field in fields if field[0].lower() in ("author", "from")]
@@ -99,3 +110,17 @@ class Header:
             re.sub(r"^(\s+)(?=@@ -\d|diff --git |(---|\+\+\+|\*\*\*) \S|Index:|Prereq:)", r"\1> ", s) for s in lines
         )
         return "\n".join(quoted) + "\n---\n"
+
+
+def _is_prose(match: re.Match[str]) -> bool:
+    """Whether a line only happens to start with ``From:``: an author has a mail address."""
+    return match[1].lower() == "from" and not _ADDRESS.search(match[2])
+
+
+def _is_field(match: re.Match[str], *, in_trailers: bool, after_prose: bool) -> bool:
+    """Whether a line of a commit message that reads ``Key: value`` is a header field."""
+    key = match[1].lower()
+    if key in ("author", "from"):
+        return not after_prose and not _is_prose(match)
+    known = _KNOWN.fullmatch(key) and key not in ("description", "subject")
+    return key == NAME_TRAILER.lower() or bool(known and in_trailers)

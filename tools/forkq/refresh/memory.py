@@ -4,13 +4,15 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from forkq.base.tree import Changes, File, Overlay, Tree
+from forkq.base.tree import Changes, Edit, File, Overlay, Tree
 from forkq.merge.files import Carried
 from forkq.merge.lines import has_markers, merge_lines
 from forkq.queue import Queue, Writes
 from forkq.queue.manifest import sha256
 from forkq.refresh.carry import CarriedPatch
 from forkq.refresh.state import Stop, pack, unpack
+
+_RULE = "a remembered resolution"
 
 
 def _path(queue: Queue, key: str) -> Path:
@@ -63,7 +65,19 @@ def reuse(queue: Queue, patch: CarriedPatch, tree: Tree) -> None:
             patch.changes |= changes
             patch.problems = [problem for problem in patch.problems if problem.path != carried.path]
             patch.proposals.pop(carried.path, None)
-            done = replace(
-                carried, status="resolved", changes=changes, rules=["a remembered resolution"], proposal=None
-            )
+            done = replace(carried, status="resolved", changes=changes, rules=[_RULE], proposal=None)
             patch.files = [done if file is carried else file for file in patch.files]
+            for path, file in changes.items():
+                if path != carried.path and file != current.get(path):
+                    _report_rewrite(patch, done, Edit(path, current.get(path), file, path))
+
+
+def _report_rewrite(patch: CarriedPatch, resolved: Carried, edit: Edit) -> None:
+    """List the file of *edit*, which the resolution of another file's conflict rewrote, among those of *patch*."""
+    rule = f"{_RULE} of {resolved.path}"
+    for index, file in enumerate(patch.files):
+        if file.path == edit.path:
+            status = "conflict" if file.status == "conflict" else "resolved"
+            patch.files[index] = replace(file, status=status, rules=[*file.rules, rule])
+            return
+    patch.files.append(replace(resolved, edit=edit, path=edit.path, changes={edit.path: edit.after}, rules=[rule]))

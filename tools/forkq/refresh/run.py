@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from forkq.base.errors import ForkqError
+from forkq.base.errors import ForkqError, Problem
 from forkq.base.text import encode
-from forkq.base.tree import Changes, Overlay, Tree
+from forkq.base.tree import Changes, Edit, Overlay, Tree
 from forkq.outputs.checkout import Checkout
-from forkq.patch import edits_between
-from forkq.queue import Queue, Series, Writes
+from forkq.patch import edits_between, write_patch
+from forkq.queue import Queue, Series
 from forkq.queue.apply import Stack, Step
 from forkq.queue.manifest import sha256
 from forkq.queue.pinning import Origin, make_pin, pin_files, release_name
-from forkq.refresh import memory, stops
+from forkq.refresh import memory, saving, stops
 from forkq.refresh.carry import CarriedPatch, Carrier
-from forkq.refresh.state import State, pack, unpack
+from forkq.refresh.state import Resolution, State, Stop, unpack
 from forkq.upstream.fetch import open_upstream
 from forkq.upstream.pin import Pin, SeriesName, pin_from
 
@@ -67,27 +67,47 @@ def start(
 
 def resume(queue: Queue, *, skip: bool = False, accept: bool = False) -> Report:
     state = State.load(queue)
-    files: Writes = {}
     notes = []
     if (stop := state.stop) and skip:
+        notes = stops.save_others(queue, stop, f"your edits for {stop.patch}")
         state.skipped.append(stop.patch)
+        state.stop = None
+        queue.commit(state.writes(queue))
     elif stop and Checkout.exists(stops.folder_of(queue)):
-        before, after = stops.read(queue, stop, open_upstream(_pin_of(state), queue.root), accept=accept)
-        state.resolved[stop.digest] = (pack(before), pack(after))
-        files = memory.remember(queue, stop, Overlay(_tree(before), unpack(stop.shown)), after)
-        notes = [f"{stop.patch} now also changes {p}." for p in after if p not in stop.shown and after[p] != before[p]]
-    state.stop = None
-    queue.commit(files | state.writes(queue))
+        notes = _take_resolution(queue, state, stop, accept=accept)
     report = _run(queue, state)
     return replace(report, notes=notes + report.notes)
 
 
-def abort(queue: Queue) -> None:
-    """Forget the refresh and its checkout. Resolutions that `--continue` took stay remembered."""
-    if not State.path(queue).exists():
-        State.load(queue)
+def _take_resolution(queue: Queue, state: State, stop: Stop, *, accept: bool) -> list[str]:
+    """Record what the person left in the checkout, and give the notes on it.
+
+    The stop stays in the state until the next one replaces it: if this run fails, the checkout is read again.
+    """
+    if stops.was_reset(queue, stop):
+        note = f"The checkout had nothing of {stop.patch} left, so it is shown again. To drop the patch, use --skip."
+        return [note, *stops.save_others(queue, stop, "your new files")]
+    before, after = stops.read(queue, stop, open_upstream(_pin_of(state), queue.root), accept=accept)
+    state.resolve(stop, before, after)
+    shown = Overlay(_tree(before), unpack(stop.shown))
+    queue.commit(memory.remember(queue, stop, shown, after) | state.writes(queue))
+    notes = [f"{stop.patch} now also changes {p}." for p in after if p not in stop.shown and after[p] != before[p]]
+    notes += [f"{stop.patch} no longer changes {p}." for p in stop.shown if shown.get(p) != after[p] == before[p]]
+    return notes + stops.save_others(queue, stop, "the files that are not part of the patch", taken=after)
+
+
+def abort(queue: Queue) -> list[str]:
+    """Forget the refresh and its checkout, and give the notes. Resolutions that `--continue` took stay remembered."""
+    notes = []
+    try:
+        if stop := State.load(queue).stop:
+            notes = stops.save_others(queue, stop, f"your edits for {stop.patch}")
+    except ForkqError:  # a refresh whose state is damaged can still be given up
+        if not State.path(queue).exists():
+            raise
     stops.discard(queue)
     queue.commit({State.path(queue): None})
+    return notes
 
 
 def _listed_name(series: Series, text: str) -> str:
@@ -141,33 +161,72 @@ def _run(queue: Queue, state: State, *, dry_run: bool = False) -> Report:
     carrier.new.require(str(pin.name))
     carrier.judge()
     report.patches = [p for p in carrier.patches if p.name in state.only or not state.only or p.status != "clean"]
+    replaced = _replaced_patches(report, stacks[1]) if len(stacks) > 1 else {}
     if dry_run:
         return report
     if report.needs_a_person:
         return _stop(queue, state, carrier, report)
-    stops.discard(queue)
     texts = {patch.name: patch.text for patch in carrier.patches if patch.text}
     files = target.writes(list(texts), texts, like=None if len(stacks) > 1 else source)
     if not target.exists:
         files |= pin_files(target, pin)
         if pin.overrides:
             report.notes.append(f"The pin keeps the overrides of {', '.join(pin.overrides)}: check them.")
+    report.notes += saving.save(queue, f"the earlier copies from {pin.name}", replaced)
+    report.notes += saving.save(queue, "your resolutions of patches that are gone", _unused(state, carrier))
+    stops.discard(queue)
     queue.commit(files | {State.path(queue): None})
     return replace(report, written=True)
 
 
+def _replaced_patches(report: Report, target: Stack) -> dict[str, bytes]:
+    """The patches of *target* that lose lines to their carried namesakes. The lines go into the report's notes."""
+    carried = {patch.name: patch for patch in report.patches if not patch.conflicts}
+    replaced = {}
+    for step in target.steps:
+        if step.name in carried and (lost := saving.replaced_lines(step.patch, carried[step.name].text)):
+            report.notes.append(f"{step.name} replaces the copy in {report.target}, which alone has these lines:")
+            report.notes += (f"  {line}" for line in lost)
+            replaced[step.name] = encode(step.patch.text)
+    return replaced
+
+
+def _unused(state: State, carrier: Carrier) -> dict[str, bytes]:
+    """As patch files, the resolutions whose patch was skipped later, or has left the old series."""
+    used = [state.resolution(patch.name, _digest(patch.step)) for patch in carrier.patches]
+    unused = (entry for entry in state.resolved if entry not in used)
+    return {entry.patch or f"{entry.digest[:8]}.patch": encode(write_patch("", _edits(entry))) for entry in unused}
+
+
+def _edits(resolution: Resolution) -> list[Edit]:
+    return edits_between(_tree(unpack(resolution.before)), unpack(resolution.after))
+
+
 def _merged(queue: Queue, state: State, carrier: Carrier, step: Step) -> CarriedPatch:
     patch = carrier.merge(step)
-    if resolved := state.resolved.get(_digest(step)):
+    if resolution := state.resolution(step.name, _digest(step)):
         by_rule = {file.path: file for file in patch.files if file.status != "conflict"}
-        patch = carrier.merge(step, edits_between(_tree(unpack(resolved[0])), unpack(resolved[1])))
+        patch = carrier.merge(step, _edits(resolution))
         for index, file in enumerate(patch.files):
             if file.path in by_rule and by_rule[file.path].changes == file.changes:
                 patch.files[index] = by_rule[file.path]
             elif file.status != "conflict":
                 patch.files[index] = replace(file, status="resolved", rules=["by hand"])
+        patch.problems += _changed_since(resolution, step, state.source)
     memory.reuse(queue, patch, carrier.new.tree)
     return patch
+
+
+def _changed_since(resolution: Resolution, step: Step, source: str) -> list[Problem]:
+    """A problem, which stops the refresh again, if the patch changes other lines than it did when it was resolved."""
+    then, now = resolution.lines, saving.changed_lines(step.patch)
+    if resolution.digest == _digest(step) or then == now:
+        return []
+    lines = [f"the patch changed in {source} after the refresh stopped at it"]
+    if then is not None:
+        lines += (f"  no longer has {line}" for line in saving.missing_from(now, then))
+        lines += (f"  now has {line}" for line in saving.missing_from(then, now))
+    return [Problem("\n".join(lines), step.name, hint="Your edits are kept. Make the same change in the checkout.")]
 
 
 def _stop(queue: Queue, state: State, carrier: Carrier, report: Report) -> Report:
@@ -176,6 +235,7 @@ def _stop(queue: Queue, state: State, carrier: Carrier, report: Report) -> Repor
     for earlier in carrier.patches[:index]:
         if earlier.text:
             stack.push_text(earlier.name, earlier.text)
+    state.stop = None  # while the checkout changes, it is not a resolution of anything
     queue.commit(state.writes(queue))
     state.stop = stops.show(queue, stack, patch, _digest(patch.step))
     queue.commit(state.writes(queue))

@@ -10,7 +10,7 @@ from forkq.base.text import decode, encode
 from forkq.base.tree import Changes, File
 from forkq.queue import Queue, Writes
 
-FORMAT = 1
+FORMAT = 2
 Packed = dict[str, tuple[int, str] | None]  # changes, as JSON holds them
 
 
@@ -32,18 +32,30 @@ class Stop:
     shown: Packed
     keys: dict[str, str]
     proposals: dict[str, Packed]
+    lines: list[str] | None = None  # what the patch added and removed then; format 1 did not record it
+
+
+@dataclass
+class Resolution:
+    """The files before and after a patch, as a person left them. The other fields are those of its ``Stop``."""
+
+    patch: str | None  # format 1 recorded only the digest
+    digest: str
+    lines: list[str] | None
+    before: Packed
+    after: Packed
 
 
 @dataclass
 class State:
-    """*resolved* holds, by the digest of a patch, the files before and after it as a person left them."""
+    """The arguments of the refresh, and what a person has decided so far."""
 
     source: str
     target: str
     pin: dict[str, Any]
     only: list[str]
     skipped: list[str] = field(default_factory=list)
-    resolved: dict[str, tuple[Packed, Packed]] = field(default_factory=dict)
+    resolved: list[Resolution] = field(default_factory=list)
     stop: Stop | None = None
 
     @staticmethod
@@ -57,11 +69,24 @@ class State:
             raise ForkqError("no refresh is in progress", "Start one with `forkq refresh SERIES --to VERSION`.")
         try:
             table = json.loads(path.read_bytes())
-            if table.pop("format") > FORMAT:
+            if (written := table.pop("format")) > FORMAT:
                 raise ForkqError("a newer forkq started this refresh", "Upgrade forkq, or run `forkq refresh --abort`.")
-            return cls(**table | {"stop": table["stop"] and Stop(**table["stop"])})
+            if written == 1:
+                resolved = [Resolution(None, digest, None, *sides) for digest, sides in table["resolved"].items()]
+            else:
+                resolved = [Resolution(**entry) for entry in table["resolved"]]
+            return cls(**table | {"stop": table["stop"] and Stop(**table["stop"]), "resolved": resolved})
         except (ValueError, TypeError, KeyError, AttributeError):
             raise ForkqError(f"{path} is damaged", "Run `forkq refresh --abort`, and start again.") from None
+
+    def resolution(self, patch: str, digest: str) -> Resolution | None:
+        return next((entry for entry in self.resolved if patch == entry.patch or digest == entry.digest), None)
+
+    def resolve(self, stop: Stop, before: Changes, after: Changes) -> None:
+        """Record the resolution of *stop*, in place of an earlier one of that patch."""
+        earlier = self.resolution(stop.patch, stop.digest)
+        self.resolved = [entry for entry in self.resolved if entry is not earlier]
+        self.resolved.append(Resolution(stop.patch, stop.digest, stop.lines, pack(before), pack(after)))
 
     def writes(self, queue: Queue) -> Writes:
         path = self.path(queue)

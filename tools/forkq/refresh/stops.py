@@ -1,9 +1,12 @@
 """The git checkout in which a person finishes a patch that conflicts or is broken."""
 
+import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from forkq.base.errors import ForkqError
+from forkq.base.text import decode
 from forkq.base.transaction import STAGED
 from forkq.base.tree import Changes, File, read_file
 from forkq.merge.lines import has_markers, merge_lines
@@ -14,8 +17,11 @@ from forkq.queue import Queue
 from forkq.queue.apply import Stack
 from forkq.refresh.carry import CarriedPatch
 from forkq.refresh.memory import conflict_key
+from forkq.refresh.saving import changed_lines, save
 from forkq.refresh.state import Stop, pack, unpack
 from forkq.upstream import Upstream
+
+_CACHE = re.compile(r"(^|/)\.\w+_cache/")
 
 
 def folder_of(queue: Queue) -> Path:
@@ -47,7 +53,7 @@ def show(queue: Queue, stack: Stack, patch: CarriedPatch, digest: str) -> Stop:
     keys = {carried.path: conflict_key(carried) for carried in conflicts}
     proposed = (carried for carried in patch.files if carried.path in patch.proposals)
     proposals = {carried.path: pack(carried.proposal) for carried in proposed if carried.proposal}
-    return Stop(patch.name, digest, checkout.state.head, pack(shown), keys, proposals)
+    return Stop(patch.name, digest, checkout.state.head, pack(shown), keys, proposals, changed_lines(patch.step.patch))
 
 
 def _new_files(checkout: Checkout, upstream: Upstream) -> list[str]:
@@ -55,11 +61,38 @@ def _new_files(checkout: Checkout, upstream: Upstream) -> list[str]:
     return [path for path in checkout.untracked() if not upstream.obstacle(path, new=True)]
 
 
+def save_others(queue: Queue, stop: Stop, what: str, taken: Collection[str] = ()) -> list[str]:
+    """Save what a person edited or added in the checkout, apart from the paths *taken*. Gives the notes."""
+    folder, shown = folder_of(queue), unpack(stop.shown)
+    if not Checkout.exists(folder):
+        return []
+    with Checkout.open(folder) as checkout:
+        # Not --exclude-standard: upstream's own .gitignore may hide a person's file.
+        untracked = checkout.git.run("ls-files", "--others", "-z", "--exclude-from=.git/info/exclude")
+        paths = sorted({*checkout.git.modified(stop.commit), *decode(untracked).split("\0")} - set(taken))
+    files = {path: read_file(folder / path) for path in paths if (folder / path).is_file() and not _CACHE.search(path)}
+    return save(queue, what, {path: file.data for path, file in files.items() if file != shown.get(path)})
+
+
+def was_reset(queue: Queue, stop: Stop) -> bool:
+    """Whether git shows neither an edit nor a conflict, as after ``git reset --hard`` or ``git stash``."""
+    with Checkout.open(folder_of(queue)) as checkout:
+        head = checkout.git.resolve("HEAD")
+        if head != stop.commit and checkout.is_ancestor("HEAD", stop.commit):
+            raise Unresolved(
+                f"{checkout.folder} was moved back to a commit that lacks the patches before {stop.patch}",
+                f"Run `git reset --keep {stop.commit[:12]}` there, then `forkq refresh --continue`.",
+            )
+        return not checkout.git.modified(stop.commit)
+
+
 def read(queue: Queue, stop: Stop, upstream: Upstream, *, accept: bool) -> tuple[Changes, Changes]:
     """The files that differ from the stop's commit, as they are there and as the person left them."""
     folder = folder_of(queue)
     with Checkout.open(folder) as checkout:
-        paths = sorted({*checkout.git.modified(stop.commit), *_new_files(checkout, upstream), *stop.shown})
+        modified = checkout.git.modified(stop.commit)
+        shippable = (path for path in modified if path in upstream.tree or not upstream.obstacle(path, new=True))
+        paths = sorted({*shippable, *_new_files(checkout, upstream), *stop.shown})
         proposed = [path for changes in stop.proposals.values() for path in changes] if accept else []
         before = checkout.git.files(stop.commit, [*paths, *proposed])
     after: Changes = {path: read_file(folder / path) if (folder / path).is_file() else None for path in before}
