@@ -1,23 +1,14 @@
 """Undo the rotary embedding on an attention output, as DeepSeek-V4 does before its output projection.
 
-The last ``rope_dim`` channels of each head form interleaved pairs. A row of ``cos_sin`` holds the
-``rope_dim / 2`` cosines of one position, then its sines.
+The last ``rope_dim`` channels of each head form interleaved pairs. For each position, ``cos_sin`` holds
+``rope_dim / 2`` cosines, then as many sines.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from .launch import INTERPRETED, follow_previous_kernel, traits
-
-
-@triton.jit
-def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round fp32 to ``dtype``, to nearest."""
-    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter truncates
-        bits = value.to(tl.int32, bitcast=True)
-        value = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
-    return value.to(dtype)
+from .device import INTERPRETED, gpu_of, release_next_kernel, round_to, wait_for_previous_kernel
 
 
 @triton.jit
@@ -25,22 +16,22 @@ def load_angles(
     positions: tl.tensor,
     cos_sin: tl.tensor,
     token: tl.tensor,
-    live: tl.tensor,
+    valid: tl.tensor,
     pair: tl.tensor,
     ROPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Cosines and sines, [token, pair]. A pair outside the rotary part gets the identity."""
-    row = cos_sin + tl.load(positions + token, mask=live, other=0).to(tl.int64)[:, None] * ROPE
+    angles = cos_sin + tl.load(positions + token, mask=valid, other=0).to(tl.int64)[:, None] * ROPE
     rotary = ((pair >= 0) & (pair < ROPE // 2))[None, :]
-    cos = tl.load(row + pair[None, :], mask=rotary, other=1.0)
-    sin = tl.load(row + ROPE // 2 + pair[None, :], mask=rotary, other=0.0)
+    cos = tl.load(angles + pair[None, :], mask=rotary, other=1.0)
+    sin = tl.load(angles + ROPE // 2 + pair[None, :], mask=rotary, other=0.0)
     return cos.to(tl.float32), sin.to(tl.float32)
 
 
 @triton.jit
 def unrotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
     even, odd = tl.split(x.to(tl.float32).reshape(x.shape[0], x.shape[1] // 2, 2))
-    return narrow(tl.join(even * cos + odd * sin, odd * cos - even * sin).reshape(x.shape), x.dtype)
+    return round_to(tl.join(even * cos + odd * sin, odd * cos - even * sin).reshape(x.shape), x.dtype)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -55,17 +46,18 @@ def _inverse_rope(
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     ROPE: tl.constexpr,
-    ROWS: tl.constexpr,
+    VECTORS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)  # one head of one token
     channel = tl.arange(0, WIDTH)[None, :]
-    token, live = row // HEADS, row < count
-    mask = live[:, None] & (channel < HEAD)
-    follow_previous_kernel()
-    x = tl.load(o + (token * token_stride + row % HEADS * head_stride)[:, None] + channel, mask=mask)
-    cos, sin = load_angles(positions, cos_sin, token, live, tl.arange(0, WIDTH // 2) - (HEAD - ROPE) // 2, ROPE)
-    tl.store(out + row[:, None] * HEAD + channel, unrotate(x, cos, sin), mask=mask)
+    token, valid = vector // HEADS, vector < count
+    mask = valid[:, None] & (channel < HEAD)
+    wait_for_previous_kernel()
+    release_next_kernel()
+    x = tl.load(o + (token * token_stride + vector % HEADS * head_stride)[:, None] + channel, mask=mask)
+    cos, sin = load_angles(positions, cos_sin, token, valid, tl.arange(0, WIDTH // 2) - (HEAD - ROPE) // 2, ROPE)
+    tl.store(out + vector[:, None] * HEAD + channel, unrotate(x, cos, sin), mask=mask)
 
 
 def check_rope(o: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor) -> None:
@@ -84,9 +76,9 @@ def check_rope(o: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor) 
 def inverse_rope_reference(o: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor) -> torch.Tensor:
     """``inverse_rope`` in plain torch, in at least fp32."""
     plain = o.shape[2] - cos_sin.shape[1]
-    wide = torch.promote_types(o.dtype, torch.float32)
-    cos, sin = cos_sin[positions, None].to(wide).chunk(2, dim=2)
-    even, odd = o[..., plain::2].to(wide), o[..., plain + 1 :: 2].to(wide)
+    dtype = torch.promote_types(o.dtype, torch.float32)
+    cos, sin = cos_sin[positions, None].to(dtype).chunk(2, dim=2)
+    even, odd = o[..., plain::2].to(dtype), o[..., plain + 1 :: 2].to(dtype)
     rotary = torch.stack([even * cos + odd * sin, odd * cos - even * sin], dim=3).flatten(2)
     return torch.cat([o[..., :plain], rotary.to(o.dtype)], dim=2)
 
@@ -100,10 +92,10 @@ def inverse_rope(o: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor
     tokens, heads, head = o.shape
     out = torch.empty(o.shape, dtype=o.dtype, device=o.device)
     width = triton.next_power_of_2(head)
-    rows = max(1, 4096 // width)
-    _inverse_rope[(triton.cdiv(tokens * heads, rows),)](
+    vectors = max(1, 4096 // width)
+    _inverse_rope[(triton.cdiv(tokens * heads, vectors),)](
         o, positions.contiguous(), cos_sin.contiguous(), out, tokens * heads, *o.stride()[:2],
-        HEADS=heads, HEAD=head, ROPE=cos_sin.shape[1], ROWS=rows, WIDTH=width,
-        launch_pdl=traits(o.device).overlaps_launches,
+        HEADS=heads, HEAD=head, ROPE=cos_sin.shape[1], VECTORS=vectors, WIDTH=width,
+        launch_pdl=gpu_of(o.device).has_pdl,
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""A layer of routed EXL3 experts. No expert is ever expanded, and the host never learns which ones were chosen."""
+"""A layer of routed EXL3 experts. No expert is dequantized in memory, and routing never synchronises with the host."""
 
 import torch
 import torch.nn.functional as F
@@ -6,14 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from .format import BLOCK
+from .gemm import multiply
+from .heuristics import gemm_config
 from .linear import linear_reference, per_member
 from .packed import Packed
-from .product import multiply, plan_for
-from .rotations import await_inputs, hadamard, rotate_in, rows_per_program, sum_splits
+from .rotations import hadamard, rotate_in, rows_per_program, sum_splits
 from .routing import route
-from .target import target_of
-from .tiles import operand_order
+from .trellis import operand_order
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 MAX_PAIRS = 16384  # (token, expert) pairs at a time: 512 MiB of scratch for DeepSeek-V4-Flash on one GPU
@@ -21,7 +22,7 @@ MAX_PAIRS = 16384  # (token, expert) pairs at a time: 512 MiB of scratch for Dee
 
 @triton.jit(do_not_specialize=["rows"])
 def _activate(
-    parts: tl.tensor,
+    partials: tl.tensor,
     svh: tl.tensor,
     suh: tl.tensor,
     experts: tl.tensor,
@@ -31,22 +32,22 @@ def _activate(
     SPLITS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    FRAGMENT_WIDTH: tl.constexpr,
 ) -> None:
-    """Finish gate and up, combine them, and rotate the result for down."""
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    """Add up and rotate the gate and up projections, apply the activation, and rotate for the down projection."""
+    row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
     column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    await_inputs(CHAINED)
+    wait_for_previous_kernel()
+    release_next_kernel()
     expert = tl.load(experts + row, mask=row < rows, other=-1)
-    live = expert >= 0
-    parts += row * 2 * width + column
+    valid = expert >= 0
+    partials += row * 2 * width + column
     svh += expert * 2 * width + column
-    gate_scale, up_scale = tl.load(svh, mask=live, other=0), tl.load(svh + width, mask=live, other=0)
-    down_scale = tl.load(suh + expert * width + column, mask=live, other=0)
-    gate = sum_splits(parts, live, rows * 2 * width, SPLITS)
-    up = sum_splits(parts + width, live, rows * 2 * width, SPLITS)
+    gate_scale, up_scale = tl.load(svh, mask=valid, other=0), tl.load(svh + width, mask=valid, other=0)
+    down_scale = tl.load(suh + expert * width + column, mask=valid, other=0)
+    gate = sum_splits(partials, valid, rows * 2 * width, SPLITS)
+    up = sum_splits(partials + width, valid, rows * 2 * width, SPLITS)
     gate, up = hadamard(gate) * gate_scale, hadamard(up) * up_scale
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
@@ -57,12 +58,12 @@ def _activate(
     else:
         gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     rotated = hadamard(gate * up * down_scale).to(tl.float16)
-    tl.store(out + row * width + column, operand_order(rotated, SPAN), mask=live)
+    tl.store(out + row * width + column, operand_order(rotated, FRAGMENT_WIDTH), mask=valid)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _combine(
-    parts: tl.tensor,
+    partials: tl.tensor,
     svh: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
@@ -72,19 +73,19 @@ def _combine(
     width: tl.tensor,
     TOP_K: tl.constexpr,
     SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
 ) -> None:
-    """Finish down, and add up one token's experts by their shares."""
-    token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None]
+    """Add up and rotate the down projection, and sum one token's experts with their routing weights."""
+    token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TOP_K)[:, None]
     row = token * TOP_K + choice
     column = tl.program_id(1) * 128 + tl.arange(0, 128)
-    await_inputs(CHAINED)
+    wait_for_previous_kernel()
+    release_next_kernel()
     expert = tl.load(experts + row, mask=choice < TOP_K, other=-1)
-    live = expert >= 0
-    scale = tl.load(svh + expert * outputs + column[None, :], mask=live, other=0).to(tl.float32)
-    scale *= tl.load(shares + row, mask=live, other=0)
-    value = hadamard(sum_splits(parts + row * outputs + column[None, :], live, tokens * TOP_K * outputs, SPLITS))
+    valid = expert >= 0
+    scale = tl.load(svh + expert * outputs + column[None, :], mask=valid, other=0).to(tl.float32)
+    scale *= tl.load(shares + row, mask=valid, other=0)
+    value = hadamard(sum_splits(partials + row * outputs + column[None, :], valid, tokens * TOP_K * outputs, SPLITS))
     tl.store(out + token * width + column, tl.sum(value * scale, 0), mask=column < width)
 
 
@@ -100,8 +101,9 @@ def routed_experts(
 ) -> Tensor:
     """``Σ share · down(activation(gate(x)) · up(x))`` over each token's experts, in the shape and type of ``x``.
 
-    ``experts`` and ``shares`` are [tokens, top k]; a negative expert adds nothing. ``limit`` clamps gate from above
-    and up from both sides. ``expert_map`` gives each expert's index in the weights, or −1 if another rank holds it.
+    ``experts`` and their routing weights, ``shares``, are [tokens, top k]; a negative expert adds nothing. ``limit``
+    clamps gate from above and up from both sides. ``expert_map`` gives each expert's index in the weights, or −1 if
+    another rank holds it.
     """
     if activation not in ACTIVATIONS:
         raise ValueError(f"EXL3 experts have no activation {activation!r}, only {', '.join(ACTIVATIONS)}")
@@ -114,11 +116,11 @@ def routed_experts(
     step = max(1, MAX_PAIRS // experts.shape[1])
     for start in range(0, len(x), step):
         part = slice(start, start + step)
-        trellis_experts(x[part], gate_up, down, experts[part], shares[part], activation, limit, out[part], all_experts)
+        fused_experts(x[part], gate_up, down, experts[part], shares[part], activation, limit, out[part], all_experts)
     return out
 
 
-def trellis_experts(
+def fused_experts(
     x: Tensor,
     gate_up: Packed,
     down: Packed,
@@ -129,26 +131,29 @@ def trellis_experts(
     out: Tensor,
     all_experts: int | None = None,
 ) -> None:
-    target = target_of(x.device)
+    gpu = gpu_of(x.device)
     experts, shares = experts.contiguous(), shares.contiguous()
     (tokens, top_k), pairs, count = experts.shape, experts.numel(), len(down.svh)
     all_experts = all_experts or count
     rows = triton.cdiv(4 * pairs, 3 * all_experts)  # a third above the mean, so that most experts fit one block
     chosen = triton.cdiv(min(pairs, all_experts) * count, all_experts)
-    first, second = plan_for(gate_up, rows, target, chosen), plan_for(down, rows, target, chosen)
-    routes = route(experts, count, first.rows)
-    parts = multiply(rotate_in(per_member(x, gate_up), gate_up, first.span, experts), gate_up, first, routes)
+    first, second = gemm_config(gate_up, rows, gpu, chosen), gemm_config(down, rows, gpu, chosen)
+    routes = route(experts, count, first.block_m)
+    partials = multiply(
+        rotate_in(per_member(x, gate_up), gate_up, first.fragment_width, experts), gate_up, first, routes
+    )
     hidden = x.new_empty(1, pairs, down.inputs, dtype=torch.float16)
     step = rows_per_program(pairs)
     _activate[triton.cdiv(pairs, step), down.inputs // BLOCK](
-        parts, gate_up.svh, down.suh, experts, hidden, pairs, down.inputs,
-        first.splits, activation, limit, step, second.span, **target.chained,
+        partials, gate_up.svh, down.suh, experts, hidden, pairs, down.inputs,
+        first.split_k, activation, limit, step, second.fragment_width, launch_pdl=gpu.has_pdl,
     )  # fmt: skip
-    del parts
-    parts = multiply(hidden, down, second, routes)
+    del partials
+    partials = multiply(hidden, down, second, routes)
     _combine[tokens, down.outputs // BLOCK](
-        parts, down.svh, experts, shares, out, tokens, down.outputs, out.shape[1],
-        top_k, second.splits, triton.next_power_of_2(top_k), num_warps=4 if tokens <= 16 else 1, **target.chained,
+        partials, down.svh, experts, shares, out, tokens, down.outputs, out.shape[1],
+        top_k, second.split_k, triton.next_power_of_2(top_k),
+        num_warps=4 if tokens <= 16 else 1, launch_pdl=gpu.has_pdl,
     )  # fmt: skip
 
 

@@ -44,18 +44,18 @@ def decode(trellis: Tensor, codebook: str) -> Tensor:
     rate_of(tuple(trellis.shape), codebook)
     if trellis.dtype != torch.int16:
         raise Exl3Error(f"a trellis is int16, not {trellis.dtype}")
-    tile_rows, tile_columns, halves = trellis.shape
+    input_tiles, output_tiles, halves = trellis.shape
     end = (_states_by_position().to(trellis.device) + 1) * halves // TILE
     word, shift = (end - 1) // 32, -end % 32
     values = _codebook(codebook).to(trellis.device)
-    q = torch.empty(tile_rows, TILE, tile_columns, TILE, dtype=torch.float16, device=trellis.device)
-    step = max(1, 4096 // max(1, tile_columns))  # keeps the int64 temporaries at 8 MiB each
-    for row in range(0, tile_rows, step):
-        words = trellis[row : row + step].contiguous().view(torch.int32).long() & 0xFFFFFFFF
+    q = torch.empty(input_tiles, TILE, output_tiles, TILE, dtype=torch.float16, device=trellis.device)
+    step = max(1, 4096 // max(1, output_tiles))  # keeps the int64 temporaries at 8 MiB each
+    for first in range(0, input_tiles, step):
+        words = trellis[first : first + step].contiguous().view(torch.int32).long() & 0xFFFFFFFF
         windows = words.roll(1, -1) << 32 | words
         states = windows[..., word] >> shift & 0xFFFF
-        q[row : row + step] = values[states].unflatten(-1, (TILE, TILE)).transpose(1, 2)
-    return q.view(tile_rows * TILE, tile_columns * TILE)
+        q[first : first + step] = values[states].unflatten(-1, (TILE, TILE)).transpose(1, 2)
+    return q.view(input_tiles * TILE, output_tiles * TILE)
 
 
 def rotate(x: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
-"""Which layers of a checkpoint are EXL3, and how. The safetensors headers say it all, whatever config.json adds."""
+"""Which layers of a checkpoint are EXL3, and how. Only the safetensors headers are read, not config.json."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..checkpoint import TensorInfo, describe
+from ..checkpoints.headers import TensorInfo, describe
 from .format import BLOCK, TILE, Exl3Error, rate_of
 
 SUFFIXES = ("trellis", "suh", "svh", "su", "sv", "mcg", "mul1")
@@ -38,7 +38,7 @@ class Catalog:
         return name not in self.layers and self.weights.get(name) in FLOATS
 
     def add_names(self, rename: Callable[[str], str | None]) -> None:
-        """Know each matrix by a second name too. ``rename`` takes and gives names of tensors; None drops one."""
+        """Register each matrix under a second name. ``rename`` takes and gives names of tensors; None drops one."""
 
         def renamed(name: str, suffix: str) -> str | None:
             new = rename(name + suffix)

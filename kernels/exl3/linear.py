@@ -1,17 +1,19 @@
-"""A dense EXL3 layer: the trellis product for few rows, decode-then-matmul for many."""
+"""A dense EXL3 layer: few rows decode the weight inside the product, and many dequantize it for cuBLAS."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..device import gpu_of
+from ..launch_config import LaunchConfig
+from .dequantize import dequantize
 from .format import BLOCK, TILE, decode, rotate
+from .gemm import multiply
+from .heuristics import gemm_config, max_fused_rows
 from .packed import Packed
-from .product import Plan, multiply, plan_for
 from .rotations import rotate_in, rotate_out
-from .target import Target, target_of
-from .unfold import unfold
 
-SCRATCH_BYTES = 64 << 20  # 32 MiB makes 4096 × 8192 at 1024 rows 5% slower on an H200
+SCRATCH_BYTES = 64 << 20  # half as much is slower for large batches
 
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -24,24 +26,15 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, dtype: torch.d
     out = x.new_empty(len(x), weight.outputs, dtype=dtype)
     if x.device.type == "cpu":
         return out.copy_(linear_reference(x, weight, bias))
-    if len(x) > trellis_rows(target_of(x.device)):
-        unfolded_linear(x, weight, bias, out)
+    if len(x) > max_fused_rows(gpu_of(x.device)):
+        dequantized_linear(x, weight, bias, out)
     elif len(x):
-        trellis_linear(x, weight, bias, out)
+        fused_linear(x, weight, bias, out)
     return out
 
 
-def trellis_rows(target: Target) -> int:
-    """Up to how many rows the trellis product beats decoding first.
-
-    On an H200 it takes 24 µs more than cuBLAS for 256 rows of 4096 × 8192, and decoding first adds 37 at any size.
-    The limit for sm_12x is not measured: with their low memory bandwidth, the scratch costs those GPUs more.
-    """
-    return 1024 if target.arch >= 120 else 256
-
-
 def per_member(x: Tensor, weight: Packed) -> Tensor:
-    """``x`` as [rows, members, width], with adjacent inputs."""
+    """``x`` as [rows, members, width], contiguous along its last axis."""
     members = len(weight.starts)
     if x.shape[1:-1] not in ((), (members,)) or x.dim() < 2 or not 0 <= weight.inputs - x.shape[-1] < BLOCK:
         raise ValueError(f"x is {list(x.shape)}, but the weight has {members} member(s) of {weight.inputs} inputs")
@@ -50,15 +43,17 @@ def per_member(x: Tensor, weight: Packed) -> Tensor:
     return x if x.dim() == 3 else x[:, None].expand(-1, members, -1)
 
 
-def trellis_linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, plan: Plan | None = None) -> None:
-    plan = plan or plan_for(weight, len(x), target_of(x.device))
-    rotate_out(multiply(rotate_in(x, weight, plan.span), weight, plan), weight, bias, out)
+def fused_linear(
+    x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, config: LaunchConfig | None = None
+) -> None:
+    config = config or gemm_config(weight, len(x), gpu_of(x.device))
+    rotate_out(multiply(rotate_in(x, weight, config.fragment_width), weight, config), weight, bias, out)
 
 
-def unfolded_linear(
+def dequantized_linear(
     x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, scratch_bytes: int = SCRATCH_BYTES
 ) -> None:
-    """Decode at most ``scratch_bytes`` of the weight at a time, and leave the product to cuBLAS."""
+    """Dequantize at most ``scratch_bytes`` of the weight at a time, and leave the product to cuBLAS."""
     members = [weight.member(index) for index in range(len(weight.starts))]
     limit = max(1, scratch_bytes // (BLOCK * weight.inputs * x.itemsize)) * BLOCK
     scratch = x.new_empty(min(limit, max(len(svh) for _, _, svh, _ in members)), weight.inputs)
@@ -67,7 +62,7 @@ def unfolded_linear(
         step = -(-len(svh) // (slices * BLOCK)) * BLOCK
         for start in range(0, len(svh), step):
             dense = scratch[: min(step, len(svh) - start)]
-            unfold(trellis[:, start // TILE :], suh, svh[start:], codebook, dense)
+            dequantize(trellis[:, start // TILE :], suh, svh[start:], codebook, dense)
             columns = out.narrow(1, weight.starts[index] + start, len(dense))
             _matmul(x[:, index], dense[:, : x.shape[2]].T, columns)
     if bias is not None:

@@ -8,12 +8,12 @@ from .format import TILE
 
 
 class Run(NamedTuple):
-    """Neighbouring outputs that share a rate and a codebook, and so one launch."""
+    """Consecutive outputs that share a bit rate and a codebook, so that one launch computes them."""
 
     trellis: Tensor  # int16 [experts held, K/16, outputs/16, 16·bits]
     codebook: str
     column: int = 0  # its first output
-    places: Tensor | None = None  # int32: where each expert lies in ``trellis``, or −1; None if it holds them all
+    places: Tensor | None = None  # int32: each expert's index in ``trellis``, or −1; None if it holds them all
 
     @property
     def outputs(self) -> int:
@@ -21,7 +21,7 @@ class Run(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Layers with equally many inputs, side by side: the *members* of a fused layer, for each of some experts.
+    """The *members* of a fused layer, such as q, k and v, side by side, for one or more experts.
 
     A dense layer is one expert. All sizes are multiples of 128.
     """

@@ -5,18 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from .format import BLOCK
 from .packed import Packed
-from .target import target_of
-from .tiles import operand_order
-
-
-@triton.jit
-def await_inputs(CHAINED: tl.constexpr) -> None:
-    """Wait for the kernel before, and let the next one start. Until then, a kernel may only read weights."""
-    if CHAINED:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+from .trellis import operand_order
 
 
 @triton.jit
@@ -30,10 +22,10 @@ def hadamard(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_splits(parts: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    total = tl.load(parts, mask=mask, other=0).to(tl.float32)
+def sum_splits(partials: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    total = tl.load(partials, mask=mask, other=0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
-        total += tl.load(parts + split * stride, mask=mask, other=0)
+        total += tl.load(partials + split * stride, mask=mask, other=0)
     return total
 
 
@@ -49,56 +41,56 @@ def _rotate_in(
     row_stride: tl.tensor,
     member_stride: tl.tensor,
     TOP_K: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    FRAGMENT_WIDTH: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
     column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
     member = tl.program_id(2).to(tl.int64)
-    live = row < rows
+    valid = row < rows
     suh += member * inputs + column
     if experts is None:
         scale = tl.load(suh + 0 * row)
-    await_inputs(CHAINED)
+    wait_for_previous_kernel()
+    release_next_kernel()
     if experts is not None:
-        expert = tl.load(experts + row, mask=live, other=-1)
-        live = expert >= 0
-        scale = tl.load(suh + expert * tl.num_programs(2) * inputs, mask=live, other=0)
-    value = tl.load(x + row // TOP_K * row_stride + member * member_stride + column, live & (column < width), other=0)
+        expert = tl.load(experts + row, mask=valid, other=-1)
+        valid = expert >= 0
+        scale = tl.load(suh + expert * tl.num_programs(2) * inputs, mask=valid, other=0)
+    value = tl.load(x + row // TOP_K * row_stride + member * member_stride + column, valid & (column < width), other=0)
     rotated = hadamard(value.to(tl.float32) * scale).to(tl.float16)
-    tl.store(out + (member * rows + row) * inputs + column, operand_order(rotated, SPAN), mask=live)
+    tl.store(out + (member * rows + row) * inputs + column, operand_order(rotated, FRAGMENT_WIDTH), mask=valid)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _rotate_out(
-    parts: tl.tensor,
+    partials: tl.tensor,
     svh: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
     column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    place = row * outputs + column
+    index = row * outputs + column
     scale = tl.load(svh + column + 0 * row)
-    await_inputs(CHAINED)
-    value = hadamard(sum_splits(parts + place, row < rows, rows * outputs, SPLITS)) * scale
+    wait_for_previous_kernel()
+    release_next_kernel()
+    value = hadamard(sum_splits(partials + index, row < rows, rows * outputs, SPLITS)) * scale
     if bias is not None:
         value += tl.load(bias + column + 0 * row)
-    tl.store(out + place, value, mask=row < rows)
+    tl.store(out + index, value, mask=row < rows)
 
 
 def rows_per_program(rows: int) -> int:
-    """Each of the four warps takes one row while latency counts, and more once bandwidth does."""
+    """Each of the four warps takes one row of a small, latency-bound batch, and four of a larger one."""
     return 4 if rows <= 64 else 16
 
 
-def rotate_in(x: Tensor, weight: Packed, span: int, experts: Tensor | None = None) -> Tensor:
+def rotate_in(x: Tensor, weight: Packed, fragment_width: int, experts: Tensor | None = None) -> Tensor:
     """``(x·suh) H`` for every member: fp16 [members, rows, K] in operand order.
 
     ``x`` is [tokens, members, width]. With ``experts`` [tokens, top k] there is a row for each of its entries.
@@ -108,16 +100,16 @@ def rotate_in(x: Tensor, weight: Packed, span: int, experts: Tensor | None = Non
     out = x.new_empty(members, rows, inputs, dtype=torch.float16)
     step = rows_per_program(rows)
     _rotate_in[triton.cdiv(rows, step), inputs // BLOCK, members](
-        x, weight.suh, experts, out, rows, x.shape[2], inputs, x.stride(0), x.stride(1), top_k, step, span,
-        **target_of(x.device).chained,
+        x, weight.suh, experts, out, rows, x.shape[2], inputs, x.stride(0), x.stride(1), top_k, step,
+        fragment_width, launch_pdl=gpu_of(x.device).has_pdl,
     )  # fmt: skip
     return out
 
 
-def rotate_out(parts: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
-    """Write ``(Σ parts) H·svh + bias`` to ``out``, from parts [splits, rows, N]."""
-    splits, rows, outputs = parts.shape
+def rotate_out(partials: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
+    """Write ``(Σ partials) H·svh + bias`` to ``out``, from partials [splits, rows, N]."""
+    splits, rows, outputs = partials.shape
     step = rows_per_program(rows)
     _rotate_out[triton.cdiv(rows, step), outputs // BLOCK](
-        parts, weight.svh, bias, out, rows, outputs, splits, step, **target_of(out.device).chained
+        partials, weight.svh, bias, out, rows, outputs, splits, step, launch_pdl=gpu_of(out.device).has_pdl
     )

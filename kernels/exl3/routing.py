@@ -5,18 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .product import Routes
-from .rotations import await_inputs
-from .target import target_of
+from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from .gemm import Routes
 
 
 @triton.jit
-def _first_block(row: tl.tensor, expert: tl.tensor, M: tl.constexpr) -> tl.tensor:
+def _first_block(row: tl.tensor, expert: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
     """Where the blocks of an expert start, given its first sorted row.
 
-    From one expert to the next, both terms grow by at least the blocks it needs. So no prefix sum is needed.
+    From one expert to the next, both terms grow by at least the number of that expert's blocks. So the experts' blocks
+    never overlap, and no prefix sum is needed.
     """
-    return tl.minimum(row, row // M + expert)
+    return tl.minimum(row, row // BLOCK_M + expert)
 
 
 @triton.jit(do_not_specialize=["pairs", "block_count"])
@@ -26,12 +26,12 @@ def _route(
     blocks: tl.tensor,
     pairs: tl.tensor,
     block_count: tl.tensor,
-    M: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     STEP: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     expert, lane = tl.program_id(0), tl.arange(0, STEP)
-    await_inputs(CHAINED)
+    wait_for_previous_kernel()
+    release_next_kernel()
     earlier = tl.zeros((STEP,), tl.int32)
     for start in range(0, pairs, STEP):
         chosen = tl.load(experts + start + lane, mask=start + lane < pairs, other=-1)
@@ -39,26 +39,26 @@ def _route(
     first = tl.sum(earlier)
     stop = first
     for start in range(0, pairs, STEP):
-        mine = (tl.load(experts + start + lane, mask=start + lane < pairs, other=-1) == expert).to(tl.int32)
-        tl.store(order + stop + tl.cumsum(mine) - 1, start + lane, mask=mine != 0)
-        stop += tl.sum(mine)
-    first_block = _first_block(first, expert, M)
-    stop_block = tl.where(expert == tl.num_programs(0) - 1, block_count, _first_block(stop, expert + 1, M))
+        selected = (tl.load(experts + start + lane, mask=start + lane < pairs, other=-1) == expert).to(tl.int32)
+        tl.store(order + stop + tl.cumsum(selected) - 1, start + lane, mask=selected != 0)
+        stop += tl.sum(selected)
+    first_block = _first_block(first, expert, BLOCK_M)
+    stop_block = tl.where(expert == tl.num_programs(0) - 1, block_count, _first_block(stop, expert + 1, BLOCK_M))
     for start in range(first_block, stop_block, STEP):
         block = start + lane
-        row = first + (block - first_block) * M
+        row = first + (block - first_block) * BLOCK_M
         tl.store(blocks + 4 * block, expert, mask=block < stop_block)
         tl.store(blocks + 4 * block + 1, row, mask=block < stop_block)
-        tl.store(blocks + 4 * block + 2, tl.minimum(tl.maximum(stop - row, 0), M), mask=block < stop_block)
+        tl.store(blocks + 4 * block + 2, tl.minimum(tl.maximum(stop - row, 0), BLOCK_M), mask=block < stop_block)
 
 
-def route(experts: Tensor, expert_count: int, block_rows: int) -> Routes:
+def route(experts: Tensor, expert_count: int, block_m: int) -> Routes:
     """Sort the entries of ``experts``, leaving out the negative ones."""
     pairs = experts.numel()
     order = experts.new_empty(pairs, dtype=torch.int32)
-    blocks = order.new_empty(min(pairs, pairs // block_rows + expert_count), 4)
+    blocks = order.new_empty(min(pairs, pairs // block_m + expert_count), 4)
     step = 128 if pairs <= 128 else 1024
     _route[(expert_count,)](
-        experts, order, blocks, pairs, len(blocks), block_rows, step, **target_of(experts.device).chained
+        experts, order, blocks, pairs, len(blocks), block_m, step, launch_pdl=gpu_of(experts.device).has_pdl
     )
     return Routes(order, blocks)

@@ -11,7 +11,7 @@ from .format import BLOCK, TILE, Exl3Error, unpack_signs
 from .headers import Layer
 from .packed import Packed, Run
 
-Lookup = Callable[[str], Tensor]  # finds what ``Shard.allocate`` made, wherever its owner has moved it since
+Lookup = Callable[[str], Tensor]  # finds what ``Shard.allocate`` made, even if the engine has moved it since
 
 
 class Cut(NamedTuple):
@@ -74,7 +74,7 @@ def cut_members(layers: Sequence[Layer], parts: Sequence[Cut]) -> list[tuple[int
 
 
 class Shard:
-    """Lays members side by side, in as few runs as their rates and codebooks allow.
+    """Lay members side by side, in as few runs as their rates and codebooks allow.
 
     The rotations mix blocks of 128, so cuts must fall between blocks. With ``overlap``, a rank may instead keep every
     block that its outputs touch: that is for a vocabulary, which no GPU count divides into whole blocks.
@@ -102,7 +102,7 @@ class Shard:
         self._arrived = torch.zeros(len(members), self.experts, 3, dtype=torch.bool, device="cpu").tolist()
 
     def allocate(self) -> dict[str, Tensor]:
-        """Storage on torch's default device: the checkpoint's bytes for this rank, and nothing else to speak of."""
+        """Storage on torch's default device: this rank's share of the checkpoint, and small expert indices."""
         inputs = len(self.inputs.blocks)
         tensors = {
             "suh": torch.empty(self.experts, len(self.members), inputs, dtype=torch.float16),
@@ -132,7 +132,7 @@ class Shard:
     def load(self, lookup: Lookup, member: int, expert: int, suffix: str, value: Tensor) -> None:
         """Keep this rank's share of a whole tensor from the checkpoint. Markers and unknown suffixes are dropped."""
         layer, cut = self.members[member].layers[expert], self.members[member].outputs
-        rows, columns = self.inputs.blocks, cut.blocks
+        inputs, columns = self.inputs.blocks, cut.blocks
         if suffix in ("su", "sv") and suffix + "h" not in layer.suffixes:
             suffix, value = suffix + "h", unpack_signs(value)
         shapes = {
@@ -148,7 +148,7 @@ class Shard:
                 f"{list(shapes[suffix])}. Either the files changed, or the model's loader reshapes this layer."
             )
         if suffix == "suh":
-            lookup("suh").data[expert, member] = value[rows.start : rows.stop]
+            lookup("suh").data[expert, member] = value[inputs.start : inputs.stop]
         elif suffix == "svh":
             svh = lookup("svh").data[expert].narrow(0, self.starts[member], len(columns))
             svh.copy_(value[columns.start : columns.stop])
@@ -156,12 +156,12 @@ class Shard:
         else:
             index, run = next((i, r) for i, r in enumerate(self.runs) if member in r.members and expert in r.experts)
             first = (self.starts[member] - self.starts[run.members[0]]) // TILE
-            tiles = value[rows.start // TILE : rows.stop // TILE, columns.start // TILE : columns.stop // TILE]
+            tiles = value[inputs.start // TILE : inputs.stop // TILE, columns.start // TILE : columns.stop // TILE]
             lookup(f"trellis{index}").data[run.experts.index(expert), :, first : first + tiles.shape[1]] = tiles
         self._arrived[member][expert][list(shapes).index(suffix)] = True
 
     def check_loaded(self, allow_untouched: bool = False) -> None:
-        """Refuse to run on uninitialised memory, if a model's loader passed over some tensors."""
+        """Refuse to run on uninitialised memory, if a model's loader skipped some tensors."""
         missing = [
             f"{layer.name}.{suffix}"
             for member, experts in zip(self.members, self._arrived, strict=True)

@@ -15,7 +15,7 @@ from .weights import Int8Head, quantize
 __all__ = ["DTYPES", "EXACT_MAX_TOKENS", "Int8Head", "exact_linear", "linear", "quantize", "warm_up"]
 
 DTYPES = (torch.bfloat16, torch.float16)
-# Beyond this the product is bound by arithmetic, and the unquantized one, exact by definition, is about as fast.
+# With more tokens the product is compute-bound, and the unquantized one, exact by definition, is about as fast.
 EXACT_MAX_TOKENS = 64
 
 
@@ -25,10 +25,10 @@ def linear(
     """``F.linear`` with the quantized weight. The logits have ``dtype``, by default that of ``x``."""
     flat, dtype = _checked(x, head, bias), dtype or x.dtype
     if x.is_cuda and len(flat):
-        from .product import product  # a CPU install may lack Triton
+        from .gemm import multiply  # a CPU install may lack Triton
 
         out = flat.new_empty((len(flat), len(head.values)), dtype=dtype)
-        product(flat, head, bias, out)
+        multiply(flat, head, bias, out)
     else:
         out = reference.approximate(flat, head, bias).to(dtype)
     return out.view(*x.shape[:-1], len(head.values))
@@ -42,32 +42,32 @@ def exact_linear(
     dtype: torch.dtype | None = None,
     vocabulary: int | None = None,
 ) -> torch.Tensor:
-    """As ``linear``, but the largest logits, and which rows have them, are those of ``F.linear(x, weight, bias)``.
+    """As ``linear``, but the largest logits, and which outputs have them, are those of ``F.linear(x, weight, bias)``.
 
     Args:
         weight: what ``head`` was quantized from.
-        vocabulary: how many leading rows are real tokens. Padding rows have logit 0, which may be the largest.
+        vocabulary: how many leading outputs are real tokens. Padding has logit 0, which may be the largest.
     """
     flat, dtype = _checked(x, head, bias), dtype or x.dtype
-    rows = len(head.values)
-    if weight.shape != (rows, head.hidden) or weight.dtype != x.dtype or weight.stride(1) != 1:
+    outputs = len(head.values)
+    if weight.shape != (outputs, head.hidden) or weight.dtype != x.dtype or weight.stride(1) != 1:
         raise ValueError(
-            f"exact mode needs the row-major {x.dtype} {[rows, head.hidden]} weight that was quantized, "
+            f"exact mode needs the row-major {x.dtype} {[outputs, head.hidden]} weight that was quantized, "
             f"not {weight.dtype} {list(weight.shape)} with strides {weight.stride()}"
         )
-    vocabulary = rows if vocabulary is None else min(vocabulary, rows)
+    vocabulary = outputs if vocabulary is None else min(vocabulary, outputs)
     if vocabulary <= 0:  # a tensor-parallel shard that is all padding
         return linear(x, head, bias, dtype)
     if not 0 < len(flat) <= EXACT_MAX_TOKENS:
         out = _unquantized(flat, weight, bias, dtype)
     elif x.is_cuda:
-        from .exact import exact_product
+        from .exact import multiply_exact
 
-        out = flat.new_empty((len(flat), rows), dtype=dtype)
-        exact_product(flat, head, weight, bias, out, vocabulary)
+        out = flat.new_empty((len(flat), outputs), dtype=dtype)
+        multiply_exact(flat, head, weight, bias, out, vocabulary)
     else:
         out = reference.exact(flat, head, weight, bias, vocabulary, dtype)
-    return out.view(*x.shape[:-1], rows)
+    return out.view(*x.shape[:-1], outputs)
 
 
 def warm_up(serve: Callable[[torch.Tensor], object], head: Int8Head, dtype: torch.dtype) -> None:
@@ -80,8 +80,8 @@ def warm_up(serve: Callable[[torch.Tensor], object], head: Int8Head, dtype: torc
 def _unquantized(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     if dtype == x.dtype:
         return F.linear(x, weight, bias)
-    wide = torch.mm(x, weight.T, out_dtype=torch.float32) if x.is_cuda else F.linear(x.float(), weight.float())
-    return (wide if bias is None else wide.add_(bias)).to(dtype)
+    logits = torch.mm(x, weight.T, out_dtype=torch.float32) if x.is_cuda else F.linear(x.float(), weight.float())
+    return (logits if bias is None else logits.add_(bias)).to(dtype)
 
 
 def _checked(x: torch.Tensor, head: Int8Head, bias: torch.Tensor | None) -> torch.Tensor:

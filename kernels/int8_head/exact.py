@@ -1,22 +1,23 @@
-"""Recomputes, from the unquantized weight, every logit that could be the largest.
+"""Recompute, from the unquantized weight, every logit that could be the largest.
 
-After the int8 product, one kernel bounds each token's largest logit from below, one lists the rows whose upper bound
-reaches that, and one gathers and multiplies those rows. The list's length stays on the device: all grids are fixed.
+After the int8 product, one kernel bounds each token's largest logit from below. A second lists the candidates: the
+outputs whose upper bound reaches that. A third gathers their weights and multiplies. The list's length stays on the
+device, so all grids are fixed.
 """
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
-from . import tiles
-from .product import follow, product
+from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from .gemm import multiply
+from .heuristics import recompute_config
 from .weights import Int8Head
 
-# Logits for one program of the two scans. From 4096 to 16384 the time changes by 1%.
+# The logits that one program of the first two kernels scans. Half or twice as many take the same time.
 SCAN_ELEMENTS = 8192
 SCAN_WARPS = 8
-# With one, a long list of candidates takes 10% longer.
+# For the third kernel. With only one, a long list of candidates takes longer.
 PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
@@ -25,23 +26,25 @@ def _interval(
     out: tl.tensor,
     norms: tl.tensor,
     stats: tl.tensor,
-    row: tl.tensor,
+    output: tl.tensor,
     token: tl.tensor,
-    rows: tl.tensor,
+    outputs: tl.tensor,
     tokens: tl.tensor,
     ROUNDING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The int8 logits, and how far the unquantized ones can be from them. ``row`` and ``token`` broadcast.
+    """The int8 logits, and how far the unquantized ones can be from them. ``output`` and ``token`` broadcast.
 
     With w = q + e and x = p + d, the difference is e·x + q·d, which is at most ‖e‖‖x‖ + ‖q‖‖d‖. Where that is zero,
     as outside the matrix, the logit is already right.
     """
-    logit = tl.load(out + token * rows + row, mask=(row < rows) & (token < tokens), other=0.0).to(tl.float32)
-    weight_error = tl.load(norms + row, mask=row < rows, other=0.0)
-    weight_length = tl.load(norms + rows + row, mask=row < rows, other=0.0)
-    x_length = tl.load(stats + 4 * token + 1, mask=token < tokens, other=0.0)
+    logit = tl.load(out + token * outputs + output, mask=(output < outputs) & (token < tokens), other=0.0).to(
+        tl.float32
+    )
+    weight_error = tl.load(norms + output, mask=output < outputs, other=0.0)
+    weight_norm = tl.load(norms + outputs + output, mask=output < outputs, other=0.0)
+    x_norm = tl.load(stats + 4 * token + 1, mask=token < tokens, other=0.0)
     x_error = tl.load(stats + 4 * token + 2, mask=token < tokens, other=0.0)
-    error = weight_error * x_length + weight_length * x_error
+    error = weight_error * x_norm + weight_norm * x_error
     return logit, tl.where(error > 0, error + ROUNDING * tl.abs(logit), 0.0)
 
 
@@ -50,16 +53,16 @@ def _is_candidate(
     out: tl.tensor,
     norms: tl.tensor,
     stats: tl.tensor,
-    row: tl.tensor,
+    output: tl.tensor,
     token: tl.tensor,
-    rows: tl.tensor,
+    outputs: tl.tensor,
     tokens: tl.tensor,
     ROUNDING: tl.constexpr,
 ) -> tl.tensor:
     """Whether a logit may, once rounded, equal or pass the rounded largest one. Ties then break as without int8."""
-    logit, error = _interval(out, norms, stats, row, token, rows, tokens, ROUNDING)
+    logit, error = _interval(out, norms, stats, output, token, outputs, tokens, ROUNDING)
     best = tl.load(stats + 4 * token + 3, mask=token < tokens, other=0.0)
-    # Engines pad batches with zeros, where all rows tie, but without error.
+    # Engines pad batches with zeros, where all outputs tie, but without error.
     return (error > 0) & ((logit + error).to(out.dtype.element_ty) >= best.to(out.dtype.element_ty))
 
 
@@ -69,18 +72,18 @@ def _bound(
     norms: tl.tensor,
     stats: tl.tensor,
     tokens: tl.tensor,
-    rows: tl.tensor,
+    outputs: tl.tensor,
     vocabulary: tl.tensor,
     ROUNDING: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    logit, error = _interval(out, norms, stats, row, token[:, None], rows, tokens, ROUNDING)
-    lower = tl.max(tl.where(row < vocabulary, logit - error, float("-inf")), 1)
+    release_next_kernel()
+    wait_for_previous_kernel()
+    output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    token = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    logit, error = _interval(out, norms, stats, output, token[:, None], outputs, tokens, ROUNDING)
+    lower = tl.max(tl.where(output < vocabulary, logit - error, float("-inf")), 1)
     tl.atomic_max(stats + 4 * token + 3, lower, mask=token < tokens, sem="relaxed")
 
 
@@ -90,22 +93,22 @@ def _select(
     norms: tl.tensor,
     stats: tl.tensor,
     tokens: tl.tensor,
-    rows: tl.tensor,
-    chosen: tl.tensor,
+    outputs: tl.tensor,
+    candidates: tl.tensor,
     count: tl.tensor,
     ROUNDING: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    follow(OVERLAP)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    token = tl.arange(0, TOKENS)[:, None]
-    wanted = tl.max(_is_candidate(out, norms, stats, row[None, :], token, rows, tokens, ROUNDING).to(tl.int32), 0)
+    release_next_kernel()
+    wait_for_previous_kernel()
+    output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    token = tl.arange(0, BLOCK_M)[:, None]
+    wanted = tl.max(_is_candidate(out, norms, stats, output[None, :], token, outputs, tokens, ROUNDING).to(tl.int32), 0)
     found = tl.sum(wanted)
     if found > 0:
         start = tl.atomic_add(count, found, sem="relaxed")
-        tl.store(chosen + start + tl.cumsum(wanted, 0) - 1, row, mask=wanted > 0)
+        tl.store(candidates + start + tl.cumsum(wanted, 0) - 1, output, mask=wanted > 0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -114,8 +117,8 @@ def _recompute(
     norms: tl.tensor,
     stats: tl.tensor,
     tokens: tl.tensor,
-    rows: tl.tensor,
-    chosen: tl.tensor,
+    outputs: tl.tensor,
+    candidates: tl.tensor,
     count: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
@@ -124,58 +127,56 @@ def _recompute(
     weight_stride: tl.tensor,
     HIDDEN: tl.constexpr,
     ROUNDING: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    if OVERLAP:
-        gdc_wait()
+    wait_for_previous_kernel()
     total = tl.load(count)
-    token = tl.arange(0, TOKENS)[None, :]
-    start = tl.program_id(0) * ROWS
+    token = tl.arange(0, BLOCK_M)[None, :]
+    start = tl.program_id(0) * BLOCK_N
     while start < total:
-        slot = start + tl.arange(0, ROWS)
-        row = tl.load(chosen + slot, mask=slot < total, other=rows)[:, None]
-        logits = tl.zeros((ROWS, TOKENS), tl.float32)
-        for first in range(0, HIDDEN, DEPTH):
-            k = first + tl.arange(0, DEPTH)
-            inside = (row < rows) & (k[None, :] < HIDDEN)
-            left = tl.load(weight + row.to(tl.int64) * weight_stride + k[None, :], mask=inside, other=0.0)
+        slot = start + tl.arange(0, BLOCK_N)
+        output = tl.load(candidates + slot, mask=slot < total, other=outputs)[:, None]
+        logits = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        for first in range(0, HIDDEN, BLOCK_K):
+            k = first + tl.arange(0, BLOCK_K)
+            inside = (output < outputs) & (k[None, :] < HIDDEN)
+            left = tl.load(weight + output.to(tl.int64) * weight_stride + k[None, :], mask=inside, other=0.0)
             right = tl.load(x + token * x_stride + k[:, None], (token < tokens) & (k[:, None] < HIDDEN), other=0.0)
             logits = tl.dot(left, right, logits)
         if bias is not None:
-            logits += tl.load(bias + row, mask=row < rows, other=0.0).to(tl.float32)
+            logits += tl.load(bias + output, mask=output < outputs, other=0.0).to(tl.float32)
         # Only a token's own candidates change, so that its logits do not depend on the other tokens.
-        mine = _is_candidate(out, norms, stats, row, token, rows, tokens, ROUNDING)
+        is_candidate = _is_candidate(out, norms, stats, output, token, outputs, tokens, ROUNDING)
         tl.debug_barrier()  # threads that share an element all read it before one of them overwrites it
-        tl.store(out + token * rows + row, logits.to(out.dtype.element_ty), mask=mine)
-        start += tl.num_programs(0) * ROWS
+        tl.store(out + token * outputs + output, logits.to(out.dtype.element_ty), mask=is_candidate)
+        start += tl.num_programs(0) * BLOCK_N
 
 
-def exact_product(
+def multiply_exact(
     x: torch.Tensor, head: Int8Head, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, vocabulary: int
 ) -> torch.Tensor:
-    """Write the logits to ``out``, and return how many rows were recomputed, as a tensor."""
-    tokens, rows = out.shape
-    count, chosen = x.new_empty(1, dtype=torch.int32), x.new_empty(rows, dtype=torch.int32)
-    logits = out, head.norms, product(x, head, bias, out, count), tokens, rows
-    overlap = tiles.hopper_or_later()
-    common = {"ROUNDING": torch.finfo(out.dtype).eps / 2, "OVERLAP": overlap, "launch_pdl": overlap}
+    """Write the logits to ``out``, and return how many outputs were recomputed, as a tensor."""
+    tokens, outputs = out.shape
+    count, candidates = x.new_empty(1, dtype=torch.int32), x.new_empty(outputs, dtype=torch.int32)
+    logits = out, head.norms, multiply(x, head, bias, out, count), tokens, outputs
+    gpu = gpu_of(x.device)
+    common = {"ROUNDING": torch.finfo(out.dtype).eps / 2, "launch_pdl": gpu.has_pdl}
 
-    height = max(triton.next_power_of_2(tokens), 4)
-    band = min(height, 16)  # wide tiles make few atomic updates
-    grid = triton.cdiv(vocabulary, SCAN_ELEMENTS // band), triton.cdiv(tokens, band)
-    _bound[grid](*logits, vocabulary, TOKENS=band, ROWS=SCAN_ELEMENTS // band, num_warps=SCAN_WARPS, **common)
-    width = SCAN_ELEMENTS // height
-    _select[(triton.cdiv(rows, width),)](
-        *logits, chosen, count, TOKENS=height, ROWS=width, num_warps=SCAN_WARPS, **common
+    select_m = max(triton.next_power_of_2(tokens), 4)
+    bound_m = min(select_m, 16)  # few tokens and many outputs in a tile make few atomic updates
+    grid = triton.cdiv(vocabulary, SCAN_ELEMENTS // bound_m), triton.cdiv(tokens, bound_m)
+    _bound[grid](*logits, vocabulary, BLOCK_M=bound_m, BLOCK_N=SCAN_ELEMENTS // bound_m, num_warps=SCAN_WARPS, **common)
+    select_n = SCAN_ELEMENTS // select_m
+    _select[(triton.cdiv(outputs, select_n),)](
+        *logits, candidates, count, BLOCK_M=select_m, BLOCK_N=select_n, num_warps=SCAN_WARPS, **common
     )
 
-    tile = tiles.recompute_tile(tokens)
-    _recompute[(PROGRAMS_PER_MULTIPROCESSOR * tiles.multiprocessors(x.device),)](
+    config = recompute_config(tokens)
+    _recompute[(PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors,)](
         *logits,
-        chosen,
+        candidates,
         count,
         x,
         weight,
@@ -183,11 +184,11 @@ def exact_product(
         x.stride(0),
         weight.stride(0),
         head.hidden,
-        TOKENS=tile.tokens,
-        ROWS=tile.rows,
-        DEPTH=tile.depth,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         **common,
     )
     return count

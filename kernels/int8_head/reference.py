@@ -12,9 +12,9 @@ CACHE_ELEMENTS = 2**18
 def approximate(x: torch.Tensor, head: Int8Head, bias: torch.Tensor | None) -> torch.Tensor:
     """The fp32 logits of the quantized head."""
     logits = x.new_empty((len(x), len(head.values)), dtype=torch.float32)
-    wide = x.float()
-    for rows in head.chunks(CACHE_ELEMENTS):
-        logits[:, rows] = F.linear(wide, head.values[rows, : head.hidden].float())
+    x_fp32 = x.float()
+    for outputs in head.chunks(CACHE_ELEMENTS):
+        logits[:, outputs] = F.linear(x_fp32, head.values[outputs, : head.hidden].float())
     logits *= head.scales
     return logits if bias is None else logits.add_(bias)
 
@@ -39,7 +39,7 @@ def exact(
     """The logits of the quantized head, with the candidates recomputed from ``weight``."""
     logits = approximate(x, head, bias)
     wanted = candidates(x, head, logits, vocabulary, dtype)
-    for rows in wanted.any(0).nonzero()[:, 0].split(max(1, CACHE_ELEMENTS // head.hidden)):
-        precise = F.linear(x.float(), weight[rows].float(), None if bias is None else bias[rows].float())
-        logits[:, rows] = precise.where(wanted[:, rows], logits[:, rows])
+    for outputs in wanted.any(0).nonzero()[:, 0].split(max(1, CACHE_ELEMENTS // head.hidden)):
+        precise = F.linear(x.float(), weight[outputs].float(), None if bias is None else bias[outputs].float())
+        logits[:, outputs] = precise.where(wanted[:, outputs], logits[:, outputs])
     return logits.to(dtype)

@@ -6,9 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
-from forkq_kernels import block_fp8, block_fp8_kernel, block_fp8_wide
-from forkq_kernels.block_fp8_tiling import WIDE_TOKENS, Tiling, choose, choose_wide
+from forkq_kernels import block_fp8
+from forkq_kernels.block_fp8 import stream_k, tma
+from forkq_kernels.block_fp8.heuristics import TMA_ROWS, stream_k_config, tma_config
+from forkq_kernels.device import Gpu
 from forkq_kernels.inverse_rope import inverse_rope, inverse_rope_reference
+from forkq_kernels.launch_config import LaunchConfig
 from tests.kernels.offline import SHARED_LIMIT, compile_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -29,8 +32,7 @@ def seed():
 @pytest.fixture(params=[False, True], ids=["any GPU", "Hopper"])
 def hopper(request, monkeypatch):
     """Chooses the kernels as for that GPU. Triton compiles Hopper's for the others too."""
-    real = block_fp8.traits
-    monkeypatch.setattr(block_fp8, "traits", lambda device: real(device)._replace(hopper=request.param))
+    monkeypatch.setattr(block_fp8, "gpu_of", lambda device: Gpu(90 if request.param else 80, 132))
     return request.param
 
 
@@ -102,25 +104,25 @@ def test_any_shape(case):
 @pytest.mark.parametrize("share", [1, 2, 3, 5, 7, 10, 20])
 def test_programs_may_start_and_end_anywhere_in_a_tile(share):
     x, weight = random_input(3, 2, 640), random_weight(256, 640, (1, 32), E8M0)
-    out = block_fp8_kernel.multiply(x, *weight, Tiling(8, 64, 32, 4, 3, share))
+    out = stream_k.multiply(x, *weight, LaunchConfig(8, 64, 128, 4, 3, steps_per_program=share, k_slices=4))
     assert_rounded(out, block_fp8.matmul_reference(x.double(), *weight))
 
 
-def test_the_wide_kernel_reads_every_code_exactly():
+def test_the_tma_kernel_reads_every_code_exactly():
     weight = torch.zeros(256, 256, dtype=torch.uint8)
     weight[torch.arange(254), torch.arange(254)] = FINITE_CODES
     exponents = torch.tensor([[57, 1], [197, 1], [254, 127], [254, 60]], dtype=torch.uint8)
     operands = weight.view(E4M3).to(DEVICE), exponents.to(DEVICE), (64, 128)
     x = torch.ones(20, 1, 256, dtype=torch.bfloat16, device=DEVICE)
-    out = block_fp8_wide.multiply(x, *operands, Tiling(32, 64, 128, 1, 4, 2))
+    out = tma.multiply(x, *operands, LaunchConfig(32, 64, 128, 4, 4, tma=True, steps_per_program=2))
     assert torch.equal(out.double(), block_fp8.matmul_reference(x.double(), *operands))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, E8M0])
-@pytest.mark.parametrize(("tokens", "batch", "share"), [(17, 32, 5), (33, 32, 1), (100, 64, 2), (200, 128, 3)])
-def test_the_wide_kernel_with_ragged_batches_and_parts(dtype, tokens, batch, share):
+@pytest.mark.parametrize(("tokens", "block_m", "share"), [(17, 32, 5), (33, 32, 1), (100, 64, 2), (200, 128, 3)])
+def test_the_tma_kernel_with_ragged_batches_and_parts(dtype, tokens, block_m, share):
     x, weight = random_input(tokens, 2, 640), random_weight(384, 640, (128, 256 if share == 2 else 128), dtype)
-    out = block_fp8_wide.multiply(x, *weight, Tiling(batch, 64, 128, 1, 3, share))
+    out = tma.multiply(x, *weight, LaunchConfig(block_m, 64, 128, 4, 3, tma=True, steps_per_program=share))
     assert_rounded(out, block_fp8.matmul_reference(x.double(), *weight))
 
 
@@ -148,12 +150,12 @@ def shifted(tensor, by):
         pytest.param({"shift": 8}, False, id="odd weight address"),
     ],
 )
-def test_only_hopper_takes_the_wide_kernel_and_only_where_it_fits(hopper, monkeypatch, change, takes_it):
+def test_only_hopper_takes_the_tma_kernel_and_only_where_it_fits(hopper, monkeypatch, change, takes_it):
     x = change.get("x", lambda: random_input(20, 2, 256))()
     weight, scale, block = random_weight(128, x.shape[2], change.get("block", (128, 128)), E8M0)
-    monkeypatch.setattr(block_fp8_wide, "multiply", mock.Mock(wraps=block_fp8_wide.multiply))
+    monkeypatch.setattr(tma, "multiply", mock.Mock(wraps=tma.multiply))
     check_matmul(x, (shifted(weight, change.get("shift", 0)), scale, block))
-    assert block_fp8_wide.multiply.called == (hopper and takes_it)
+    assert tma.multiply.called == (hopper and takes_it)
 
 
 @pytest.mark.parametrize(("block", "dtype"), LAYOUTS)
@@ -237,26 +239,31 @@ def test_bad_rotations_are_named():
 @pytest.mark.parametrize("multiprocessors", [48, 132, 188])
 @pytest.mark.parametrize(("groups", "n", "k"), [(1, 1280, 15360), (1, 5120, 15360), (8, 1024, 4096), (1, 4096, 8192)])
 def test_real_shapes_fill_the_gpu_in_one_wave(multiprocessors, groups, n, k):
-    tiling = choose(16, groups, n, k, 32, False, multiprocessors)
-    programs = groups * n * k / (tiling.rows * tiling.width * tiling.share)
+    config = stream_k_config(16, groups, n, k, 32, False, multiprocessors)
+    programs = groups * n * k / (config.block_n * config.block_k * config.steps_per_program)
     assert 1.75 <= programs / multiprocessors <= 2
 
 
 def test_only_small_weights_take_whole_tiles():
-    small, large = (choose(16, 1, 4096, k, 128, False, 132) for k in (1024, 8192))
-    assert (small.share * small.width, large.share * large.width) == (1024, 8192 / 2)
+    small, large = (stream_k_config(16, 1, 4096, k, 128, False, 132) for k in (1024, 8192))
+    assert (small.steps_per_program * small.block_k, large.steps_per_program * large.block_k) == (1024, 8192 / 2)
 
 
 @pytest.mark.parametrize(("outputs", "k"), [(8192, 4096), (4096, 8192), (1024, 4096), (4096, 1024), (1280, 15360)])
-def test_wide_tilings_use_most_multiprocessors(outputs, k):
-    for tokens in WIDE_TOKENS:
-        tiling = choose_wide(tokens, outputs, k, 132)
-        programs = -(-tokens // tiling.batch) * outputs // tiling.rows * -(-k // (tiling.share * tiling.width))
-        assert 120 <= programs <= 3 * 132 or (tokens <= 32 and outputs * k == 2**22), (tokens, tiling)
+def test_tma_configs_use_most_multiprocessors(outputs, k):
+    for tokens in TMA_ROWS:
+        config = tma_config(tokens, outputs, k, 132)
+        programs = (
+            -(-tokens // config.block_m)
+            * outputs
+            // config.block_n
+            * -(-k // (config.steps_per_program * config.block_k))
+        )
+        assert 120 <= programs <= 3 * 132 or (tokens <= 32 and outputs * k == 2**22), (tokens, config)
 
 
 def launches(arch):
-    """One launch for each tiling, with the operands that need the most shared memory."""
+    """One launch for each configuration, with the operands that need the most shared memory."""
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -267,7 +274,7 @@ def launches(arch):
     rope = empty(16, dtype=torch.int64), empty(99, 64, dtype=torch.float32)
     block_fp8.unrotate_matmul(empty(16, 64, 512), *rope, *weight(8192, 4096, (128, 128), E8M0))
     block_fp8.matmul(empty(16, 15360), *weight(5120, 15360, (1, 32), E8M0))
-    if arch in (90, 121):  # the tilings do not depend on the architecture
+    if arch in (90, 121):  # only Hopper has configurations of its own
         block_fp8.matmul(empty(16, 15360), *weight(1280, 15360, (1, 32), torch.float32))
         for tokens in (16, 32, 64, 200):
             block_fp8.matmul(empty(tokens, 8192), *weight(4096, 8192, (128, 128), torch.float32))
@@ -276,21 +283,22 @@ def launches(arch):
 
 def test_compiles_for_other_gpus():
     for kernel in compile_launches(launches):
-        assert kernel.shared <= SHARED_LIMIT[121] and kernel.spilled <= 16, kernel[:5]
-        if kernel.name == "_multiply":
+        limit = SHARED_LIMIT[90 if kernel.name == "_tma_gemm" else 121]
+        assert kernel.shared <= limit and kernel.spilled <= 16, kernel[:5]
+        if kernel.name == "_stream_k_gemm":
             assert "mma" in kernel.ptx and "cp.async" in kernel.ptx
             assert ("griddepcontrol.wait" in kernel.ptx) == (kernel.arch >= 90)
 
 
-def wide_launches(arch):
+def tma_launches(arch):
     weight, scale = torch.empty(8192, 4096, dtype=E4M3), torch.empty(64, 32, dtype=E8M0)
     for tokens in (32, 64, 256):
-        x, tiling = torch.empty(tokens, 8, 4096, dtype=torch.bfloat16), choose_wide(tokens, 8192, 4096, 132)
-        block_fp8_wide.multiply(x, weight, scale, (128, 128), tiling)
+        x, config = torch.empty(tokens, 8, 4096, dtype=torch.bfloat16), tma_config(tokens, 8192, 4096, 132)
+        tma.multiply(x, weight, scale, (128, 128), config)
 
 
-def test_two_wide_programs_fit_a_multiprocessor_of_hopper():
-    products = [kernel for kernel in compile_launches(wide_launches, [90]) if kernel.name == "_multiply_wide"]
+def test_two_tma_programs_fit_a_multiprocessor_of_hopper():
+    products = [kernel for kernel in compile_launches(tma_launches, [90]) if kernel.name == "_tma_gemm"]
     assert len(products) == 3
     for kernel in products:
         assert 2 * kernel.shared <= SHARED_LIMIT[90] and not kernel.spilled, kernel[:5]

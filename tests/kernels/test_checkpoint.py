@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from forkq_kernels.checkpoint import INDEX, CheckpointError, TensorInfo, read_headers
+from forkq_kernels.checkpoints.headers import INDEX, CheckpointError, TensorInfo, read_headers
 
 
 def test_reads_every_file_without_an_index(tmp_path):

@@ -11,10 +11,10 @@ import torch
 
 from bench.exl3_weights import random_layer
 from forkq_kernels.exl3 import decode, reconstruct
+from forkq_kernels.exl3.dequantize import dequantize
 from forkq_kernels.exl3.format import CODEBOOKS, rates
 from forkq_kernels.exl3.linear import linear
 from forkq_kernels.exl3.packed import Packed
-from forkq_kernels.exl3.unfold import unfold
 
 pytestmark = pytest.mark.gpu
 
@@ -74,9 +74,9 @@ def test_whole_weights(exllamav3, bits, codebook):
     exllamav3.weight(theirs, trellis, suh, svh, *kind)
     assert torch.equal(decode(trellis, codebook), q)
 
-    unfolded = theirs.new_empty(768, 512)
-    unfold(trellis, suh, svh, codebook, unfolded)
+    dequantized = theirs.new_empty(768, 512)
+    dequantize(trellis, suh, svh, codebook, dequantized)
     packed = Packed.single(trellis, suh, svh, codebook)
     product = torch.cat([linear(rows, packed) for rows in torch.eye(512, device="cuda").half().split(64)])
-    for ours in (reconstruct(trellis, suh, svh, codebook).T, unfolded.T, product):
+    for ours in (reconstruct(trellis, suh, svh, codebook).T, dequantized.T, product):
         assert (ours.float() - theirs).norm() / theirs.float().norm() < 2e-3  # theirs is rounded to fp16 at each step

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from bench.exl3_weights import random_layer
-from forkq_kernels.checkpoint import TensorInfo
+from forkq_kernels.checkpoints.headers import TensorInfo
 from forkq_kernels.exl3 import Exl3Error, decode, reconstruct
 from forkq_kernels.exl3.deepseek_v4 import output_slices, stored_names
 from forkq_kernels.exl3.format import CODEBOOKS, rates, rotate, unpack_signs

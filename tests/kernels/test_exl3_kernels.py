@@ -11,13 +11,13 @@ import triton.language as tl
 from bench.exl3_weights import random_packed
 from forkq_kernels.exl3 import decode, reconstruct
 from forkq_kernels.exl3 import experts as experts_module
-from forkq_kernels.exl3.experts import experts_reference, routed_experts, trellis_experts
+from forkq_kernels.exl3.experts import experts_reference, fused_experts, routed_experts
 from forkq_kernels.exl3.format import CODEBOOKS, rates
-from forkq_kernels.exl3.linear import linear, linear_reference, per_member, trellis_linear, unfolded_linear
+from forkq_kernels.exl3.linear import dequantized_linear, fused_linear, linear, linear_reference, per_member
 from forkq_kernels.exl3.packed import Run
-from forkq_kernels.exl3.product import Plan
 from forkq_kernels.exl3.routing import route
-from forkq_kernels.exl3.tiles import decode_strips, operand_order, strip_offsets
+from forkq_kernels.exl3.trellis import decode_strips, operand_order, strip_offsets
+from forkq_kernels.launch_config import LaunchConfig
 from tests.kernels.offline import SHARED_LIMIT, compile_launches
 
 GPU = not triton.knobs.runtime.interpret
@@ -78,17 +78,21 @@ def test_triton_decodes_bit_for_bit(bits, codebook):
 
 
 @pytest.mark.parametrize(
-    ("rows", "plan"),
-    [(3, Plan(8, 128, 2, 2, 2, True)), (17, Plan(16, 64, 3, 2, 4, False)), (33, Plan(64, 128, 1, 8, 2, False))],
+    ("rows", "config"),
+    [
+        (3, LaunchConfig(8, 128, 64, 2, 3, split_k=2, fragment_width=2, split_halves=True)),
+        (17, LaunchConfig(16, 64, 64, 2, 3, split_k=3, fragment_width=4)),
+        (33, LaunchConfig(64, 128, 64, 8, 3, fragment_width=2)),
+    ],
 )
-def test_product_under_each_kind_of_plan(rows, plan):
+def test_product_under_each_kind_of_config(rows, config):
     weight, bias = random_packed(256, [128], 3, "3inst", device=DEVICE), randn(128)
     x, out = randn(rows, 300)[:, 7:207], poisoned(rows, 128)  # strided, unaligned and short of the padding
-    trellis_linear(per_member(x, weight), weight, bias, out, plan)
+    fused_linear(per_member(x, weight), weight, bias, out, config)
     assert error(out, linear_reference(x, weight, bias)) < 1e-3
 
 
-@pytest.mark.parametrize("path", [trellis_linear, unfolded_linear])
+@pytest.mark.parametrize("path", [fused_linear, dequantized_linear])
 def test_members_keep_their_own_rates_scales_and_inputs(path):
     weight, x, out = mixed_members(), randn(2, 3, 256), poisoned(2, 384)
     path(x, weight, None, out)
@@ -96,16 +100,16 @@ def test_members_keep_their_own_rates_scales_and_inputs(path):
     assert error(out, torch.cat(expected, 1)) < 1e-3
 
 
-def test_unfolding_in_slices():
+def test_dequantizing_in_slices():
     weight, bias = random_packed(256, [384], 4, "mcg", device=DEVICE), randn(384)
     x, out = randn(5, 200), poisoned(5, 384, dtype=torch.float16)
-    unfolded_linear(per_member(x, weight), weight, bias, out, scratch_bytes=256 * 256 * 2)
+    dequantized_linear(per_member(x, weight), weight, bias, out, scratch_bytes=256 * 256 * 2)
     assert error(out, linear_reference(x, weight, bias)) < 1e-3
 
 
 def test_outputs_may_exceed_fp16():
     weight, x, out = random_packed(128, [128], 4, "mcg", device=DEVICE), randn(1, 128).float() * 1e5, poisoned(1, 128)
-    trellis_linear(per_member(x, weight), weight, None, out)
+    fused_linear(per_member(x, weight), weight, None, out)
     assert out.abs().max() > 65504 and error(out, linear_reference(x, weight)) < 1e-3
 
 
@@ -117,14 +121,14 @@ def test_linear_takes_no_rows_and_refuses_wrong_widths():
             linear(randn(*shape), weight)
 
 
-@pytest.mark.parametrize(("pairs", "count", "block_rows"), [(1, 5, 8), (6, 9, 8), (40, 3, 8), (1500, 4, 16)])
+@pytest.mark.parametrize(("pairs", "count", "block_m"), [(1, 5, 8), (6, 9, 8), (40, 3, 8), (1500, 4, 16)])
 @pytest.mark.parametrize("crowded", [False, True])
-def test_routes_cover_each_pair_once(pairs, count, block_rows, crowded):
+def test_routes_cover_each_pair_once(pairs, count, block_m, crowded):
     experts = torch.full((pairs,), count - 1) if crowded else torch.randint(-1, count, (pairs,))
-    order, blocks = (tensor.cpu() for tensor in route(experts.to(DEVICE), count, block_rows))
+    order, blocks = (tensor.cpu() for tensor in route(experts.to(DEVICE), count, block_m))
     covered = []
     for expert, first, size, _ in blocks.tolist():
-        assert 0 <= size <= block_rows and (experts[order[first : first + size]] == expert).all()
+        assert 0 <= size <= block_m and (experts[order[first : first + size]] == expert).all()
         covered += order[first : first + size].tolist()
     assert sorted(covered) == (experts >= 0).nonzero().flatten().tolist()
 
@@ -134,7 +138,7 @@ def test_experts(activation, limit):
     weights, x, out = expert_weights(3), randn(3, 100), poisoned(3, 100)
     experts, shares = choose(3, 3, 2)
     experts[0, 0] = experts[2] = -1
-    trellis_experts(x, *weights, experts, shares, activation, limit, out)
+    fused_experts(x, *weights, experts, shares, activation, limit, out)
     assert error(out, experts_reference(x, *weights, experts, shares, activation, limit)) < 1e-3
     assert not out[2].any()
 
@@ -145,7 +149,7 @@ def test_experts_at_different_rates():
     runs = Run(gate_up.runs[0].trellis[:2], "mcg", 0, places[0]), other.runs[0]._replace(places=places[1].clone())
     arguments = randn(2, 128), gate_up._replace(runs=runs), down, *choose(2, 3, 3), "silu", None
     out = poisoned(2, 128)
-    trellis_experts(*arguments, out)
+    fused_experts(*arguments, out)
     assert error(out, experts_reference(*arguments)) < 1e-3
 
 
@@ -162,7 +166,7 @@ def launches(arch):
     linear(x[:16], random_packed(4096, [8192], 2.5, "mul1", device="meta"))
     for rows in (256, 2048):
         linear(x[:rows], random_packed(4096, [8192], 8, "mcg", device="meta"))
-    if arch == 90:  # few rows per expert get the same plan everywhere
+    if arch == 90:  # few rows per expert get the same config everywhere
         return
     gate_up = random_packed(4096, [2048, 2048], 2, "mcg", 256, "meta")
     down = random_packed(2048, [4096], 2, "mcg", 256, "meta")
@@ -172,7 +176,7 @@ def launches(arch):
 def test_kernels_fit_each_gpu_and_decode_in_registers(tmp_path):
     for kernel in compile_launches(launches, archs=(90, 121)):
         assert kernel.shared <= SHARED_LIMIT[kernel.arch], kernel.name
-        if kernel.name == "_product":
+        if kernel.name == "_trellis_gemm":
             (tmp_path / "cubin").write_bytes(kernel.cubin)
             tools = triton.knobs.nvidia
             sass = subprocess.check_output([tools.nvdisasm.path, "-c", tmp_path / "cubin"], text=True)

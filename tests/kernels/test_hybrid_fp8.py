@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from forkq_kernels import hybrid_fp8
-from forkq_kernels.checkpoint import INDEX, CheckpointError, TensorInfo
+from forkq_kernels.checkpoints import hybrid_fp8
+from forkq_kernels.checkpoints.headers import INDEX, CheckpointError, TensorInfo
 
 FUSED = {"gate_up_proj": ["gate_proj", "up_proj"], "qkv_proj": ["q_proj", "k_proj", "v_proj"]}
 

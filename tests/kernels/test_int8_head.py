@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import triton
 
 from forkq_kernels import int8_head
-from forkq_kernels.int8_head import EXACT_MAX_TOKENS, exact, product, quantize, reference, weights
+from forkq_kernels.int8_head import EXACT_MAX_TOKENS, exact, gemm, quantize, reference, weights
 from tests.kernels.offline import SHARED_LIMIT, compile_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -14,19 +14,21 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
 
-def problem(tokens, rows, hidden, dtype, biased=False, device=DEVICE):
+def problem(tokens, outputs, hidden, dtype, biased=False, device=DEVICE):
     """Activations with outliers, as real hidden states have, and weight rows of very different sizes."""
-    generator = torch.Generator().manual_seed(tokens * rows + hidden)
+    generator = torch.Generator().manual_seed(tokens * outputs + hidden)
     x = torch.randn(tokens, hidden, generator=generator)
     x[:, 3] *= 100
-    weight = torch.randn(rows, hidden, generator=generator) * (0.005 + 0.05 * torch.rand(rows, 1, generator=generator))
-    bias = torch.randn(rows, generator=generator).to(device, dtype) if biased else None
+    weight = torch.randn(outputs, hidden, generator=generator) * (
+        0.005 + 0.05 * torch.rand(outputs, 1, generator=generator)
+    )
+    bias = torch.randn(outputs, generator=generator).to(device, dtype) if biased else None
     return x.to(device, dtype), weight.to(device, dtype), bias
 
 
-def near_ties(tokens, rows, hidden, dtype, biased=False):
+def near_ties(tokens, outputs, hidden, dtype, biased=False):
     """Rows so alike that int8 alone often picks the wrong one."""
-    x, weight, bias = problem(tokens, rows, hidden, dtype, biased)
+    x, weight, bias = problem(tokens, outputs, hidden, dtype, biased)
     x[:, 3] /= 100
     weight = weight[0] + weight / 64
     weight[:, 0] = 1
@@ -40,13 +42,13 @@ def unquantized(x, weight, bias=None):
 
 def kernel(x, head, bias=None):
     out = x.new_full((len(x), len(head.values)), torch.nan)
-    product.product(x, head, bias, out)
+    gemm.multiply(x, head, bias, out)
     return out
 
 
 def exact_kernel(x, head, weight, bias=None, vocabulary=None):
     out = x.new_full((len(x), len(weight)), torch.nan)
-    count = exact.exact_product(x, head, weight, bias, out, vocabulary or len(weight))
+    count = exact.multiply_exact(x, head, weight, bias, out, vocabulary or len(weight))
     return out, count
 
 
@@ -84,11 +86,11 @@ def test_fill_requantizes_in_place():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("tokens", "rows", "hidden", "biased"),
+    ("tokens", "outputs", "hidden", "biased"),
     [(1, 200, 576, False), (13, 131, 100, True), (17, 64, 272, False), (64, 257, 64, True), (150, 300, 136, True)],
 )
-def test_kernel_matches_the_reference(tokens, rows, hidden, biased, dtype):
-    x, weight, bias = problem(tokens, rows, hidden, dtype, biased)
+def test_kernel_matches_the_reference(tokens, outputs, hidden, biased, dtype):
+    x, weight, bias = problem(tokens, outputs, hidden, dtype, biased)
     head = quantize(weight)
     expected = reference.approximate(x, head, bias)
     planes_error = x.abs().amax(1, keepdim=True).float() / (127 * 254) * head.norms[1] * 2
@@ -99,7 +101,7 @@ def test_kernel_walks_several_groups_of_token_tiles(monkeypatch):
     x, weight, _ = problem(130, 300, 32, torch.float16)
     head = quantize(weight)
     whole = kernel(x, head)
-    monkeypatch.setattr(product, "GROUP", 2)
+    monkeypatch.setattr(gemm, "GROUP_M", 2)
     assert torch.equal(kernel(x, head), whole)
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from bench.timing import check_target, print_table, read_floor_us, replay_us, require_gpu
 from forkq_kernels.int8_head import EXACT_MAX_TOKENS, Int8Head, exact_linear, linear, quantize
-from forkq_kernels.int8_head.exact import exact_product
+from forkq_kernels.int8_head.exact import multiply_exact
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 
@@ -122,13 +122,13 @@ def plain_mode(weight: torch.Tensor) -> list[bool]:
 
 
 def plant_candidates(weight: torch.Tensor) -> torch.Tensor:
-    """Return orthogonal hidden states, and edit ``weight`` so that as many rows as in CANDIDATES tie for each."""
+    """Return orthogonal hidden states, and edit ``weight`` so that as many outputs as in CANDIDATES tie for each."""
     hidden = weight.shape[1]
     directions = torch.linalg.qr(torch.randn(hidden, EXACT_MAX_TOKENS)).Q.T.cuda()
     counts = list(CANDIDATES) * (EXACT_MAX_TOKENS // len(CANDIDATES))
-    for direction, rows in zip(directions, torch.randperm(len(weight))[: sum(counts)].split(counts), strict=True):
-        chosen = weight[rows].float()
-        weight[rows] = (chosen + (8 * chosen.std() - chosen @ direction)[:, None] * direction).to(weight.dtype)
+    for direction, outputs in zip(directions, torch.randperm(len(weight))[: sum(counts)].split(counts), strict=True):
+        chosen = weight[outputs].float()
+        weight[outputs] = (chosen + (8 * chosen.std() - chosen @ direction)[:, None] * direction).to(weight.dtype)
     states: torch.Tensor = (directions * hidden**0.5).to(weight.dtype).contiguous()
     return states
 
@@ -143,7 +143,7 @@ def exact_mode(weight: torch.Tensor) -> list[bool]:
             x = states[:tokens]
             expected = F.linear(x, matrix)
             out = torch.empty_like(expected)
-            count = int(exact_product(x, head, matrix, None, out, len(matrix)))
+            count = int(multiply_exact(x, head, matrix, None, out, len(matrix)))
             # One step of bf16 is allowed, since cuBLAS sums in another order.
             torch.testing.assert_close(
                 expected.gather(1, out.argmax(1, keepdim=True))[:, 0], expected.amax(1), rtol=2**-7, atol=0

@@ -1,19 +1,19 @@
-"""Multiply bf16 rows by e4m3 weights with block scales, read as the checkpoint stores them.
+"""Multiply bf16 activations by e4m3 weights with block scales, read as the checkpoint stores them.
 
-``weight`` is [N, K]. ``scale`` has one entry for each ``block`` of (rows, columns), the last blocks possibly partial,
-and multiplies its weights. It is fp32, or e8m0 (also as uint8), where a byte means 2^(byte - 127). DeepSeek's
-checkpoints use blocks of (128, 128) and (32, 32); MXFP8 is (1, 32).
+``weight`` is [N, K]. ``scale`` has one entry for each ``block`` of (outputs, inputs), which multiplies that block's
+weights; the last blocks may be partial. It is fp32, or e8m0 (also as uint8), where a byte means 2^(byte - 127).
+DeepSeek's checkpoints use blocks of (128, 128) and (32, 32); MXFP8 is (1, 32).
 
-Inputs are not quantized, and sums are fp32. The kernels assume finite weights and inputs below 2^48.
+Activations are not quantized, and sums are fp32. The kernels assume finite weights and activations below 2^48.
 """
 
 import torch
 
-from . import block_fp8_tiling as tiling
-from . import block_fp8_wide as wide
-from .block_fp8_kernel import Rope, expand, multiply
-from .inverse_rope import check_rope, inverse_rope
-from .launch import INTERPRETED, traits
+from ..device import INTERPRETED, gpu_of
+from ..inverse_rope import check_rope, inverse_rope
+from ..launch_config import LaunchConfig
+from . import heuristics, stream_k, tma
+from .e4m3 import dequantize
 
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
@@ -62,24 +62,28 @@ def matmul_reference(
     return torch.einsum("tgk,gnk->tgn", x.to(dense.dtype), dense.unflatten(0, (x.shape[1], -1))).to(x.dtype)
 
 
-def _choose(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int], rotates: bool) -> tiling.Tiling:
-    tokens, groups, k = x.shape
-    multiprocessors = traits(x.device).multiprocessors
-    return tiling.choose(tokens, groups, len(weight) // groups, k, block[1], rotates, multiprocessors)
+def _stream_k_config(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int], fuses_rope: bool) -> LaunchConfig:
+    rows, groups, k = x.shape
+    multiprocessors = gpu_of(x.device).multiprocessors
+    return heuristics.stream_k_config(rows, groups, len(weight) // groups, k, block[1], fuses_rope, multiprocessors)
 
 
-def _choose_wide(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int]) -> tiling.Tiling | None:
-    gpu = traits(x.device)
-    if not gpu.hopper or len(x) not in tiling.WIDE_TOKENS:
-        return None
-    tile = tiling.choose_wide(len(x), *weight.shape, gpu.multiprocessors)
-    return tile if wide.fits(x, weight, block, tile) else None
+def _choose_config(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int]) -> LaunchConfig | None:
+    """None stands for dequantizing the weight for cuBLAS."""
+    gpu = gpu_of(x.device)
+    if gpu.is_hopper and len(x) in heuristics.TMA_ROWS:
+        config = heuristics.tma_config(len(x), *weight.shape, gpu.multiprocessors)
+        if tma.supports(x, weight, block, config):
+            return config
+    if len(x) <= heuristics.max_stream_k_rows(block[1]):
+        return _stream_k_config(x, weight, block, fuses_rope=False)
+    return None
 
 
 def matmul(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
-    """[tokens, K] gives [tokens, N]. [tokens, G, K] gives [tokens, G, N / G]: each group meets its own rows.
+    """[tokens, K] gives [tokens, N]. [tokens, G, K] gives [tokens, G, N / G]: each group has its own N / G outputs.
 
-    Large batches expand the weight to bf16 for the duration of the call. That is exact for e8m0 scales.
+    Large batches dequantize the weight to bf16 for the duration of the call. That is exact for e8m0 scales.
     """
     check_weight(weight, scale, block)
     _check_input(x, weight)
@@ -99,15 +103,16 @@ def matmul(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tu
         return x.new_empty(*x.shape[:-1], len(weight) // groups)
     if x.is_cpu and not INTERPRETED:
         return matmul_reference(x, weight, scale, block)
-    if tile := _choose_wide(grouped, weight, block):
-        out = wide.multiply(grouped, weight, scale, block, tile)
-    elif tokens <= tiling.max_tokens(block[1]):
-        grouped = grouped if grouped.stride(2) == 1 else grouped.contiguous()
-        out = multiply(grouped, weight, scale, block, _choose(grouped, weight, block, rotates=False))
-    else:
+    config = _choose_config(grouped, weight, block)
+    if config is None:
         out = x.new_empty(tokens, groups, len(weight) // groups)
-        expanded = expand(weight, scale, block).unflatten(0, (groups, -1))
-        torch.bmm(grouped.transpose(0, 1), expanded.transpose(1, 2), out=out.transpose(0, 1))
+        dense = dequantize(weight, scale, block).unflatten(0, (groups, -1))
+        torch.bmm(grouped.transpose(0, 1), dense.transpose(1, 2), out=out.transpose(0, 1))
+    elif config.tma:
+        out = tma.multiply(grouped, weight, scale, block, config)
+    else:
+        grouped = grouped if grouped.stride(2) == 1 else grouped.contiguous()
+        out = stream_k.multiply(grouped, weight, scale, block, config)
     return out[:, 0] if x.ndim == 2 else out
 
 
@@ -130,9 +135,10 @@ def unrotate_matmul(
     groups = heads * head // k
     if k % head or not groups or groups * k != heads * head or len(weight) % groups:
         raise ValueError(f"{heads} heads of {head} do not divide into groups for a {list(weight.shape)} weight")
-    if 0 < tokens <= tiling.MAX_ROTATED_TOKENS and o.stride()[1:] == (head, 1) and (INTERPRETED or not o.is_cpu):
+    if 0 < tokens <= heuristics.MAX_FUSED_ROPE_ROWS and o.stride()[1:] == (head, 1) and (INTERPRETED or not o.is_cpu):
         x = o.view(tokens, groups, k)
-        tile = _choose(x, weight, block, rotates=True)
-        if head % tile.width == 0 and cos_sin.shape[1] <= tile.width:
-            return multiply(x, weight, scale, block, tile, Rope(positions.contiguous(), cos_sin.contiguous(), head))
+        config = _stream_k_config(x, weight, block, fuses_rope=True)
+        if head % config.block_k == 0 and cos_sin.shape[1] <= config.block_k:
+            rope = stream_k.Rope(positions.contiguous(), cos_sin.contiguous(), head)
+            return stream_k.multiply(x, weight, scale, block, config, rope)
     return matmul(inverse_rope(o, positions, cos_sin).view(tokens, groups, k), weight, scale, block)

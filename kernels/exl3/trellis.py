@@ -2,10 +2,10 @@
 
 States 32·s to 32·s + 31 of a tile, its *strip* s, are outputs s and s + 8 for all 16 inputs. A tensor-core thread
 holds exactly two such outputs of the left operand. So each thread takes one whole strip, and every shift becomes a
-constant; the price is that the inputs of each 64 come out in another order, ``operand_order``.
+constant; in return, each 64 inputs come out permuted, in ``operand_order``.
 
-Triton keeps the decoding in the operand's layout only if all that it starts from is a load or a constant. With one
-``tl.arange`` or ``[:, None]`` on the way, the loop takes 19 instructions per weight instead of 7. The tests count them.
+Triton keeps the decoding in the operand's layout only if all that it starts from is a load or a constant. One
+``tl.arange`` or ``[:, None]`` on the way nearly triples the loop's instructions. The tests check the machine code.
 """
 
 import triton
@@ -13,16 +13,16 @@ import triton.language as tl
 
 
 @triton.jit
-def operand_order(x: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    """Reorder the inputs of [rows, inputs] for tensor cores whose threads each hold SPAN neighbouring columns."""
-    return x.reshape(x.numel // 64, 4, 16 // SPAN, SPAN).permute(0, 2, 1, 3).reshape(x.shape)
+def operand_order(x: tl.tensor, FRAGMENT_WIDTH: tl.constexpr) -> tl.tensor:
+    """Permute the last axis for an MMA fragment in which each thread holds FRAGMENT_WIDTH consecutive inputs."""
+    return x.reshape(x.numel // 64, 4, 16 // FRAGMENT_WIDTH, FRAGMENT_WIDTH).permute(0, 2, 1, 3).reshape(x.shape)
 
 
 @triton.jit
 def strip_offsets(tile_columns: tl.tensor, WIDTH: tl.constexpr, N: tl.constexpr, K: tl.constexpr) -> tl.tensor:
     """For each strip of N outputs and K inputs, the word at which its tile starts. A tile is WIDTH int16 long.
 
-    One axis, since Triton spreads a warp badly over the axes of a load that it cannot see to be contiguous.
+    The result has one axis, because Triton lays a warp out badly over a load that it cannot prove contiguous.
     """
     tile = tl.arange(0, N * K // 32) // 8
     return (tile // (K // 16) + tile % (K // 16) * tile_columns) * (WIDTH // 2)
@@ -34,25 +34,25 @@ def _load_words(tiles: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     STRIPS: tl.constexpr = tiles.shape[0]
     RING: tl.constexpr = WIDTH // 2
     COUNT: tl.constexpr = (WIDTH + 15) // 16
-    RUN: tl.constexpr = 4 if WIDTH % 64 == 0 else 2 if WIDTH % 32 == 0 else 1
+    VECTOR: tl.constexpr = 4 if WIDTH % 64 == 0 else 2 if WIDTH % 32 == 0 else 1
     strip = tl.arange(0, STRIPS) % 8
     first = strip * WIDTH // 16 if WIDTH % 16 else strip * COUNT
     words: tl.tuple = (tl.load(tiles + (first + RING - 1) % RING).reshape(STRIPS, 1),)
-    for start in tl.static_range(0, COUNT, RUN):
-        if RUN == 1:
+    for start in tl.static_range(0, COUNT, VECTOR):
+        if VECTOR == 1:
             words += (tl.load(tiles + first + start).reshape(STRIPS, 1),)
         else:
-            run = tl.load((tiles + first + start)[:, None] + tl.arange(0, RUN)[None, :])
-            if RUN == 2:
-                w0, w1 = tl.split(run.reshape(STRIPS, 1, 2))
+            vector = tl.load((tiles + first + start)[:, None] + tl.arange(0, VECTOR)[None, :])
+            if VECTOR == 2:
+                w0, w1 = tl.split(vector.reshape(STRIPS, 1, 2))
                 words += (w0, w1)
             else:
-                even, odd = tl.split(run.reshape(STRIPS, 1, 2, 2))
+                even, odd = tl.split(vector.reshape(STRIPS, 1, 2, 2))
                 w0, w2 = tl.split(even)
                 w1, w3 = tl.split(odd)
                 words += (w0, w1, w2, w3)
     if WIDTH % 16:  # at a half-integer rate, odd strips start in the middle of a word
-        odd_strip = tl.load(tiles, mask=strip < 0, other=strip % 2).reshape(STRIPS, 1)  # a load, to the compiler
+        odd_strip = tl.load(tiles, mask=strip < 0, other=strip % 2).reshape(STRIPS, 1)  # a load keeps the layout
         shift = odd_strip * 16
         aligned: tl.tuple = ()
         for index in tl.static_range(COUNT):
@@ -68,7 +68,7 @@ def _as_fp16(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _values(state: tl.tensor, CODEBOOK: tl.constexpr, PTX: tl.constexpr, HALVES: tl.constexpr) -> tl.tensor:
+def _values(state: tl.tensor, CODEBOOK: tl.constexpr, PTX: tl.constexpr, SPLIT_HALVES: tl.constexpr) -> tl.tensor:
     if CODEBOOK == "mul1":
         mixed = state * 0x83DCD12D
         if PTX:  # 0x6400 + s is 1024 + s in fp16; 0x1EEE and 0xC931 are the scale and the offset
@@ -89,14 +89,14 @@ def _values(state: tl.tensor, CODEBOOK: tl.constexpr, PTX: tl.constexpr, HALVES:
             value = (total.to(tl.float32) * (887 / 131072) - 10.3828125).to(tl.float16)
     else:
         mixed = state * 0xCBAC1FED if CODEBOOK == "mcg" else state * 89226354 + 64248484
-        if PTX:  # the compiler spends two instructions on a mask and a flip that are both constants
+        if PTX:  # the compiler spends two instructions on an AND and an XOR that are both constants
             mixed = tl.inline_asm_elementwise(
                 "lop3.b32 $0, $1, 0x8FFF8FFF, 0x3B603B60, 0x6A;", "=r,r", [mixed], tl.uint32, is_pure=True, pack=1
             )
         else:
             mixed = mixed & 0x8FFF8FFF ^ 0x3B603B60
         low, high = _as_fp16(mixed), _as_fp16(mixed >> 16)
-        value = tl.interleave(low, high) if HALVES else low + high
+        value = tl.interleave(low, high) if SPLIT_HALVES else low + high
     return value
 
 
@@ -106,14 +106,14 @@ def decode_strips(
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     CODEBOOK: tl.constexpr,
-    SPAN: tl.constexpr,
+    FRAGMENT_WIDTH: tl.constexpr,
     PTX: tl.constexpr,
-    HALVES: tl.constexpr = False,
+    SPLIT_HALVES: tl.constexpr = False,
 ) -> tl.tensor:
     """Qᵀ, fp16 [N, K] in ``operand_order``, from uint32 pointers laid out by ``strip_offsets``.
 
-    3inst and mcg values are sums of two halves. With HALVES the result is [N, 2·K] and holds the halves side by side,
-    for the tensor cores to add: 4.7 instructions per weight instead of 6.2.
+    3inst and mcg values are sums of two fp16 halves. With SPLIT_HALVES the result is [N, 2·K] and holds the
+    halves side by side for the tensor cores to add, which takes a quarter fewer instructions.
     """
     N: tl.constexpr = tiles.shape[0] * 32 // K
     words = _load_words(tiles, WIDTH)
@@ -130,4 +130,4 @@ def decode_strips(
     state = tl.where((-end & 16) != 0, window >> 16, window & 0xFFFF)
     # Axes: output tile, input tile, strip, input pair, output half, input half, input parity.
     state = state.reshape(N // 16, K // 16, 8, 4, 2, 2, 2).permute(0, 4, 2, 1, 5, 3, 6).reshape(N, K)
-    return _values(operand_order(state, SPAN), CODEBOOK, PTX, HALVES)
+    return _values(operand_order(state, FRAGMENT_WIDTH), CODEBOOK, PTX, SPLIT_HALVES)

@@ -1,0 +1,1 @@
+"""Checkpoint formats, read from safetensors headers alone. These modules need only the standard library."""

@@ -1,0 +1,112 @@
+"""Rotated activations times Q, decoding the trellis on the fly. It serves dense layers and routed experts."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launch_config import LaunchConfig
+from .packed import Packed
+from .trellis import decode_strips, strip_offsets
+
+
+class Routes(NamedTuple):
+    """Rows sorted by expert, and cut into blocks of at most ``block_m``."""
+
+    order: Tensor  # int32 [rows]
+    blocks: Tensor  # int32 [blocks, 4]: expert, first index into ``order``, row count (0 if unused), padding
+
+
+@triton.jit
+def member_of(column: tl.tensor, starts: tl.tuple) -> tl.tensor:
+    member = column * 0
+    for index in tl.static_range(1, len(starts)):
+        member += (column >= starts[index]).to(tl.int32)
+    return member
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _trellis_gemm(
+    x: tl.tensor,
+    trellis: tl.tensor,
+    places: tl.tensor,
+    order: tl.tensor,
+    blocks: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    first_output: tl.tensor,
+    run_outputs: tl.tensor,
+    starts: tl.tuple,
+    WIDTH: tl.constexpr,
+    CODEBOOK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    FRAGMENT_WIDTH: tl.constexpr,
+    PTX: tl.constexpr,
+    SPLIT_HALVES: tl.constexpr,
+) -> None:
+    split, splits, block = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    first_step = inputs // BLOCK_K * split // splits
+    steps = inputs // BLOCK_K * (split + 1) // splits - first_step
+    column = first_output + tl.program_id(0) * BLOCK_N
+    tile_columns = run_outputs // 128 * 8
+    step_words = tile_columns * (BLOCK_K // 16 * WIDTH // 2)
+    words = trellis.to(tl.pointer_type(tl.uint32)) + first_step.to(tl.int64) * step_words
+    words += tl.program_id(0) * (BLOCK_N // 16 * WIDTH // 2)
+    wait_for_previous_kernel()
+    release_next_kernel()
+    if blocks is None:
+        row = block * BLOCK_M + tl.arange(0, BLOCK_M)
+        valid = row < rows
+    else:
+        blocks += 4 * block
+        expert, first, count = tl.load(blocks), tl.load(blocks + 1), tl.load(blocks + 2)
+        if count == 0:
+            return
+        if places is not None:
+            expert = tl.load(places + expert)
+            if expert < 0:
+                return
+        words += expert.to(tl.int64) * (inputs // BLOCK_K) * step_words
+        valid = tl.arange(0, BLOCK_M) < count
+        row = tl.load(order + first + tl.arange(0, BLOCK_M), mask=valid, other=0)
+    row = row.to(tl.int64)[None, :]
+    x += member_of(column, starts).to(tl.int64) * rows * inputs + first_step * BLOCK_K
+    x += row * inputs + tl.arange(0, BLOCK_K)[:, None]
+    tiles = words + strip_offsets(tile_columns, WIDTH, BLOCK_N, BLOCK_K)
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for _ in range(steps):
+        q = decode_strips(tiles, BLOCK_K, WIDTH, CODEBOOK, FRAGMENT_WIDTH, PTX, SPLIT_HALVES)
+        values = tl.load(x, mask=valid[None, :], other=0)
+        if SPLIT_HALVES:
+            values = tl.interleave(values.T, values.T).T
+        total = tl.dot(q, values, total)
+        tiles += step_words
+        x += BLOCK_K
+    tl.store(
+        partials + (split * rows + row) * outputs + column + tl.arange(0, BLOCK_N)[:, None], total, mask=valid[None, :]
+    )
+
+
+def multiply(x: Tensor, weight: Packed, config: LaunchConfig, routes: Routes | None = None) -> Tensor:
+    """Partial sums [split_k, rows, N] of ``x Q``, from the result of ``rotate_in``."""
+    rows = x.shape[1]
+    partials = x.new_empty(config.split_k, rows, weight.outputs, dtype=torch.float32)
+    order, blocks = routes or (None, None)
+    row_blocks = triton.cdiv(rows, config.block_m) if blocks is None else len(blocks)
+    # No launch_pdl here: while the previous kernel still runs, the GPU may spread these programs unevenly.
+    for run in weight.runs:
+        _trellis_gemm[run.outputs // config.block_n, config.split_k, row_blocks](
+            x, run.trellis, run.places, order, blocks, partials,
+            rows, weight.inputs, weight.outputs, run.column, run.outputs, weight.starts,
+            run.trellis.shape[-1], run.codebook, config.block_m, config.block_n, config.block_k,
+            config.fragment_width, gpu_of(x.device).has_ptx, config.split_halves,
+            num_warps=config.num_warps, num_stages=config.num_stages,
+        )  # fmt: skip
+    return partials

@@ -1,0 +1,214 @@
+"""Activations times an int8 head, on the integer tensor cores.
+
+Converting weights to bf16 costs more than reading them. So the activations are quantized instead: each row is scaled
+to ±127 and split into two int8 *planes*, its rounded value and 254 times the remainder. That keeps 15 bits.
+The sums are exact, so a row's logits do not depend on the tile shape or on the rest of the batch.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from .heuristics import gemm_config
+from .weights import FP32_SLACK, Int8Head
+
+# Token tiles that sweep the vocabulary together: their planes stay in L2, and each weight is read once for them all.
+GROUP_M = 16
+
+
+@triton.jit
+def _quantize_activations(
+    x: tl.tensor,
+    planes: tl.tensor,
+    stats: tl.tensor,
+    count: tl.tensor,
+    x_stride: tl.tensor,
+    HIDDEN: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLACK: tl.constexpr,
+) -> None:
+    release_next_kernel()
+    token = tl.program_id(0).to(tl.int64)
+    k = tl.arange(0, BLOCK)
+    value = tl.load(x + token * x_stride + k, mask=k < HIDDEN, other=0.0).to(tl.float32)
+    largest = tl.max(tl.abs(value))
+    steps = value * (127 / tl.maximum(largest, 1e-30))
+    high = tl.floor(steps + 0.5)
+    remainder = (steps - high) * 254
+    low = tl.floor(remainder + 0.5)
+    tl.store(planes + 2 * token * PADDED + k, high.to(tl.int8), mask=k < PADDED)
+    tl.store(planes + (2 * token + 1) * PADDED + k, low.to(tl.int8), mask=k < PADDED)
+
+    norm = tl.sqrt(tl.sum(steps * steps)) * 254
+    scale = tl.maximum(largest, 1e-30) / (127 * 254) + 0 * norm  # a NaN in x reaches the logits, as it does in bf16
+    tl.store(stats + 4 * token, scale)
+    if count is not None:
+        lost = tl.sqrt(tl.sum((remainder - low) * (remainder - low)))
+        tl.store(stats + 4 * token + 1, scale * norm)
+        tl.store(stats + 4 * token + 2, scale * (lost + SLACK * norm))
+        tl.store(stats + 4 * token + 3, float("-inf"))
+        tl.store(count, 0, mask=token == 0)
+
+
+@triton.jit
+def _multiply_tile(
+    values: tl.tensor,  # or a descriptor
+    planes: tl.tensor,  # or a descriptor
+    scales: tl.tensor,
+    stats: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    first_token: tl.tensor,
+    first_output: tl.tensor,
+    PADDED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> None:
+    output, token = first_output + tl.arange(0, BLOCK_N), first_token + tl.arange(0, BLOCK_M)
+    sums = tl.zeros((BLOCK_N, 2 * BLOCK_M), tl.int32)
+    for first in range(0, PADDED, BLOCK_K):
+        if TMA:
+            left, right = values.load([first_output, first]), planes.load([2 * first_token, first])
+        else:
+            k = first + tl.arange(0, BLOCK_K)[None, :]
+            plane = 2 * first_token + tl.arange(0, 2 * BLOCK_M)[:, None]
+            weight_start = values + tl.minimum(output, outputs - 1)[:, None].to(tl.int64) * PADDED
+            left = tl.load(weight_start + k, mask=k < PADDED if PADDED % BLOCK_K else None)
+            right = tl.load(planes + plane.to(tl.int64) * PADDED + k, mask=(plane < 2 * tokens) & (k < PADDED), other=0)
+        sums = tl.dot(left, right.T, sums, out_dtype=tl.int32)
+    high, low = tl.split(tl.reshape(sums, (BLOCK_N, BLOCK_M, 2)))
+
+    logits = high.to(tl.float32) * 254 + low.to(tl.float32)
+    logits *= tl.load(scales + output, mask=output < outputs, other=0.0)[:, None]
+    logits *= tl.load(stats + 4 * token, mask=token < tokens, other=0.0)[None, :]
+    if bias is not None:
+        logits += tl.load(bias + output, mask=output < outputs, other=0.0).to(tl.float32)[:, None]
+    tl.store(
+        out + token[:, None].to(tl.int64) * outputs + output[None, :],
+        logits.to(out.dtype.element_ty).T,
+        mask=(token[:, None] < tokens) & (output[None, :] < outputs),
+        eviction_policy=EVICTION,
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    values: tl.tensor,  # or a descriptor
+    planes: tl.tensor,  # or a descriptor
+    tail_planes: tl.tensor,  # the same, for a last tile of half as many tokens, or None
+    scales: tl.tensor,
+    stats: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    PADDED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    TMA: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> None:
+    per_group = GROUP_M * tl.cdiv(outputs, BLOCK_N)
+    group, index = tl.program_id(0) // per_group, tl.program_id(0) % per_group
+    group_size = tl.minimum(tl.cdiv(tokens, BLOCK_M) - group * GROUP_M, GROUP_M)
+    first_token, first_output = (group * GROUP_M + index % group_size) * BLOCK_M, index // group_size * BLOCK_N
+    release_next_kernel()
+    wait_for_previous_kernel()
+
+    if tail_planes is not None and tokens - first_token <= BLOCK_M // 2:
+        _multiply_tile(
+            values,
+            tail_planes,
+            scales,
+            stats,
+            bias,
+            out,
+            tokens,
+            outputs,
+            first_token,
+            first_output,
+            PADDED,
+            BLOCK_M // 2,
+            BLOCK_N,
+            BLOCK_K,
+            TMA,
+            EVICTION,
+        )
+    else:
+        _multiply_tile(
+            values,
+            planes,
+            scales,
+            stats,
+            bias,
+            out,
+            tokens,
+            outputs,
+            first_token,
+            first_output,
+            PADDED,
+            BLOCK_M,
+            BLOCK_N,
+            BLOCK_K,
+            TMA,
+            EVICTION,
+        )
+
+
+def multiply(
+    x: torch.Tensor, head: Int8Head, bias: torch.Tensor | None, out: torch.Tensor, count: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Write the logits to ``out``, and return four fp32 values for each token. The first is its scale.
+
+    Exact mode passes ``count``, which is zeroed here to save a launch. It gets the other three as well: ‖x‖,
+    ‖x − its planes‖, and −∞, which it later raises to a lower bound on the largest logit.
+    """
+    tokens, (outputs, padded) = len(x), head.values.shape
+    gpu = gpu_of(x.device)
+    config = gemm_config(tokens, gpu)
+    token_tiles = triton.cdiv(tokens, config.block_m)
+    # The planes are padded to whole tiles, because a TMA load beyond the last row is slow.
+    planes = x.new_empty((2 * token_tiles * config.block_m, padded), dtype=torch.int8)
+    stats = x.new_empty((tokens, 4), dtype=torch.float32)
+    block = triton.next_power_of_2(padded)
+    warps = min(max(block // 512, 1), 32)
+    _quantize_activations[(tokens,)](
+        x, planes, stats, count, x.stride(0), head.hidden, padded, block, FP32_SLACK, num_warps=warps
+    )
+
+    def source(matrix: torch.Tensor, height: int) -> torch.Tensor | TensorDescriptor:
+        return TensorDescriptor.from_tensor(matrix, [height, config.block_k]) if config.tma else matrix
+
+    _product[(token_tiles * triton.cdiv(outputs, config.block_n),)](
+        source(head.values, config.block_n),
+        source(planes, 2 * config.block_m),
+        source(planes, config.block_m) if token_tiles > 1 else None,
+        head.scales,
+        stats,
+        bias,
+        out,
+        tokens,
+        outputs,
+        PADDED=padded,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        GROUP_M=GROUP_M,
+        TMA=config.tma,
+        # A small batch's logits stay in L2, where the sampler reads them next. A write-back would slow the reads.
+        EVICTION="evict_last" if token_tiles == 1 else "",
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+        launch_pdl=gpu.has_pdl,
+    )
+    return stats

@@ -1,0 +1,28 @@
+"""The launch configuration of a matrix product.
+
+Each family's ``heuristics`` module chooses one from the shape and the GPU, and its kernels only read it. Nothing is
+autotuned at run time, so any call can be captured in a CUDA graph.
+"""
+
+from typing import NamedTuple
+
+
+class LaunchConfig(NamedTuple):
+    """A program computes a tile of ``block_m`` rows and ``block_n`` outputs, taking ``block_k`` inputs in each step."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    tma: bool = False  # load the operands through TMA descriptors, not through pointers
+
+    # Block FP8
+    steps_per_program: int = 0
+    k_slices: int = 1  # a step's inputs form this many slices, each within one scale block
+    max_registers: int | None = None
+
+    # EXL3
+    split_k: int = 1  # programs that share a tile's steps; the next kernel adds their partial sums
+    fragment_width: int = 4  # see trellis.operand_order
+    split_halves: bool = False  # see trellis.decode_strips
