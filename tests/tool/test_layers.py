@@ -74,17 +74,33 @@ def test_a_module_of_a_moved_package_is_not_loaded_twice():
     assert import_module("forkq.install.locate") is import_module("forkq.outputs.install.locate")
 
 
-def test_kernels_import_only_torch_triton_and_the_standard_library():
-    modules = set().union(*imports_under("kernels").values())
-    assert tops(modules) - sys.stdlib_module_names == {"torch", "triton"}
+def test_kernels_import_no_engine_and_adapters_only_their_own():
+    allowed = {"vllm": {"vllm", "b12x"}, "sglang": {"sglang"}}
+    for path, modules in imports_under("kernels").items():
+        engine = path.split("/")[2] if path.startswith("kernels/adapters/") else None
+        assert tops(modules) - sys.stdlib_module_names <= {"torch", "triton", *allowed.get(engine, ())}, path
+        assert not [module for module in modules if "forkq_kernels" in module], f"{path} must import kernels relatively"
+        assert not re.search(r"(vllm|sglang)\.(__version__|version)\b", (ROOT / path).read_text()), path
+        if path.startswith("kernels/adapters/") and path.endswith("__init__.py"):
+            assert len(ast.parse((ROOT / path).read_bytes()).body) == 1, f"{path} must hold only its docstring"
 
 
-def test_patches_reach_the_kernels_through_their_engine_and_test_no_version():
+def test_patches_are_hooks():
+    lengths = [len(path.read_text().splitlines()) for path in ROOT.glob("diffs/*/*/*.patch")]
+    assert sum(lengths) / len(lengths) <= 130
+    diffs = [diff for series in Queue(ROOT).all_series() for patch in series.patches() for diff in patch.files]
+    assert max(len(hunk.new) for diff in diffs for hunk in diff.hunks if not hunk.old) <= 80
+
+
+def test_patches_import_only_their_engines_adapters_and_test_no_version():
     for series in Queue(ROOT).all_series():
         added = "".join(line for patch in series.patches() for diff in patch.files for line in diff.signed("+"))
-        assert f"{series.pin.package}.forkq_kernels" in added
-        foreign = "|".join({"forkq", "forkq_kernels", "kernels", *ENGINES} - {series.pin.package})
-        assert not re.findall(rf"(?m)^\s*(?:from|import) (?:{foreign})\b.*|{series.pin.package}\.__version__", added)
+        package = series.pin.package
+        assert set(re.findall(r"\w+\.forkq_kernels(?:\.\w+){,2}", added)) == {
+            f"{package}.forkq_kernels.adapters.{package}"
+        }
+        foreign = "|".join({"forkq", "forkq_kernels", "kernels", *ENGINES} - {package})
+        assert not re.findall(rf"(?m)^\s*(?:from|import) (?:{foreign})\b.*|{package}\.__version__", added)
 
 
 def test_git_is_run_in_one_place_and_only_commands_know_the_command_line():

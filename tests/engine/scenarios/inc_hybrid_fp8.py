@@ -40,7 +40,7 @@ def build(model):
 
 def from_hub(name, headers):
     """What ``INCConfig`` makes of a hub name, with the hub's answer given."""
-    from vllm.model_executor.layers.quantization import inc_hybrid_fp8
+    from vllm.forkq_kernels.adapters.vllm import inc_hybrid_fp8
     from vllm.model_executor.layers.quantization.inc import INCConfig
     from vllm.transformers_utils import config
 

@@ -1,0 +1,1 @@
+"""The quantization method "exl3"."""
