@@ -9,7 +9,8 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from ... import checkpoint, hybrid_fp8
+from ...checkpoints import hybrid_fp8
+from ...checkpoints.headers import from_metadata
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
@@ -35,7 +36,7 @@ class HybridFp8Mixin:
             except Exception as error:  # a plain checkpoint needs no headers
                 logger.warning("Cannot search %s for FP8 layers: %s", model_name, error)
                 return
-            self.hybrid = hybrid_fp8.find(checkpoint.from_metadata(headers))
+            self.hybrid = hybrid_fp8.find(from_metadata(headers))
         if self.hybrid is not None and self.has_blocked_weights():
             # VllmConfig clears this where DeepGEMM costs accuracy, as it does for
             # Qwen3.5 on Blackwell, but only on a config that has the attribute.

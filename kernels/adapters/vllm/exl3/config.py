@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from ....checkpoint import from_metadata, read_headers
+from ....checkpoints.headers import from_metadata, read_headers
 from ....exl3.format import Exl3Error
 from ....exl3.headers import SUFFIXES, Catalog, read_catalog
 from .linear import Exl3HeadMethod, Exl3LinearMethod
