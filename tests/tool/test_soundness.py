@@ -97,7 +97,7 @@ def test_unsound(user, added, message):
         "from demo._C import anything\nimport demo.space.inner\nfrom demo.space import inner\n",
         "from demo.star import decorate\nfrom demo.dynamic import anything\nfrom demo.util import loads\n",
         "import demo.forkq_kernels\nenvs.KNOWN\n",
-        "scale(*[1], exact=True)\nscale(**{})\nwrapped(1, 2, 3)\nPoint(x=1)\n",
+        "scale(*[1], exact=True)\nscale(**vars())\nwrapped(1, 2, 3)\nPoint(x=1)\n",
         "def f(scale):\n    return scale(1, 2, 3)\n",
         "import re\nfrom typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import re\nre.compile('')\n",
         "def f(x: 'Unknown'): ...  # noqa E501\n",

@@ -37,8 +37,11 @@ class Checked:
         return Manifest.describe(self.series.pin, [step.patch for step in self.stack.steps], self.kernels, files, via)
 
 
-def check_series(series: Series, upstream: Upstream | None = None) -> Checked:
-    """Check *series* against *upstream*, by default the pinned one, and gather every problem."""
+def check_series(series: Series, upstream: Upstream | None = None, *, types: bool = False) -> Checked:
+    """Check *series* against *upstream*, by default the pinned one, and gather every problem.
+
+    With *types* the type checker runs too. Building and installing do without it, to stay quick.
+    """
     patches, unreadable = series.read()
     stack = apply_patches(upstream or open_upstream(series.pin, series.queue.root), patches)
     kernels = series.queue.kernels()
@@ -46,7 +49,7 @@ def check_series(series: Series, upstream: Upstream | None = None) -> Checked:
     unlisted = [
         Problem("present in diffs/, but not listed in the series", name, hint=hint) for name in series.unlisted()
     ]
-    problems = [*unreadable, *unlisted, *stack.problems, *problems_of(stack, kernels)]
+    problems = [*unreadable, *unlisted, *stack.problems, *problems_of(stack, kernels, types=types)]
     for patch in patches:
         if patch.header.missing:
             message = f"the header lacks {', '.join(patch.header.missing)}"

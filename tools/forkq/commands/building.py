@@ -21,7 +21,7 @@ def check(session: Session, names: tuple[str, ...]) -> int:
     with session.queue.reading() as queue:
         for series in [queue.series(name) for name in names] or queue.all_series():
             try:
-                results[str(series.name)] = check_series(series).problems
+                results[str(series.name)] = check_series(series, types=True).problems
             except ForkqError as error:
                 results[str(series.name)] = error.as_problems()
     lines: list[object] = []

@@ -4,7 +4,6 @@ Only what is certain is reported, and only what the patches brought: upstream's 
 """
 
 import re
-from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,11 +11,12 @@ from forkq.base import syntax
 from forkq.base.errors import Problem
 from forkq.base.text import encode
 from forkq.base.tree import Edit, File, Overlay, Tree
-from forkq.check.soundness.finding import Finding
+from forkq.check.soundness.finding import Finding, beyond
 from forkq.check.soundness.modules import Modules
 from forkq.check.soundness.names import check_names
 from forkq.check.soundness.reach import Reach
 from forkq.check.soundness.references import check_references
+from forkq.check.soundness.signatures import incompatible_members
 from forkq.patch import edits_between
 from forkq.patch.diff import compare
 from forkq.queue.apply import Stack, Step
@@ -27,17 +27,18 @@ __all__ = ["Finding", "examine", "explain", "modules_of", "problems_of"]
 IGNORE = "# forkq: ignore"
 
 
-def problems_of(stack: Stack, kernels: Tree) -> list[Problem]:
+def problems_of(stack: Stack, kernels: Tree, *, types: bool = False) -> list[Problem]:
     """What ``check`` reports. It leaves out what may only follow from a hunk that did not apply."""
-    findings = [f for f in examine(stack, kernels) if not any(f.relies_on(path) for path in stack.damaged)]
+    findings = [finding for finding in examine(stack, kernels, types=types) if finding.certain]
+    findings = [finding for finding in findings if not any(finding.relies_on(path) for path in stack.damaged)]
     return explain(findings, stack, modules_of(stack, kernels))
 
 
-def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None) -> list[Finding]:
+def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None, *, types: bool = False) -> list[Finding]:
     """What is unsound in *stack* with *kernels* in it, or in *only* some files. A damaged file is not judged.
 
     A file of the kernels that no patch reaches may be written for another engine or release. It is held only
-    against the other kernels.
+    against the other kernels. With *types*, the type checker runs too, and findings that are not certain are included.
     """
     upstream, skip = stack.upstream, stack.damaged
     before = Modules(upstream.tree, upstream.pin.source_prefix, built=upstream.built)
@@ -60,6 +61,16 @@ def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None) -> 
         if path not in skip:
             found = _new_reference_findings(before, after, path, sound[path].source if path in sound else path, lines)
             findings += (f for f in found if path not in unreached or KERNELS in (f.depends_on or KERNELS))
+    if types:
+        from forkq.check.soundness.typecheck import check_types
+
+        checked = [edit for path, edit in sound.items() if path not in unreached]
+        users = _users_of_changed_methods(stack, after) - sound.keys() - unreached - skip
+        checked += (Edit(p, after.tree[p], after.tree[p], p) for p in sorted(users) if only is None or p in only)
+        reported = {(finding.kind, finding.path, finding.line) for finding in findings if finding.certain}
+        findings += (f for f in check_types(upstream, changes, checked) if (f.kind, f.path, f.line) not in reported)
+    else:
+        findings = [finding for finding in findings if finding.certain]
     findings = [replace(f, text="".join(after.tree[f.path].lines[f.line - 1 : f.line])) for f in findings]
     findings = [finding for finding in findings if IGNORE not in finding.text]
     return sorted(set(findings), key=lambda finding: (finding.path, finding.line, finding.message))
@@ -76,13 +87,18 @@ def _new_name_findings(edits: Sequence[Edit]) -> Iterator[Finding]:
     suspects = [(edit, findings) for edit, findings in zip(edits, found, strict=True) if findings]
     stock = check_names([(edit.path, edit.before or File(b"")) for edit, _ in suspects])
     for (edit, findings), old_findings in zip(suspects, stock, strict=True):
-        old_lines, new_lines = ((file or File(b"")).lines for file in (edit.before, edit.after))
-        excused = Counter(finding.message for finding in old_findings)
-        old_texts = {old_lines[finding.line - 1] for finding in old_findings}
-        for finding in sorted(findings, key=lambda finding: new_lines[finding.line - 1] not in old_texts):
-            excused[finding.message] -= 1
-            if excused[finding.message] < 0:
-                yield finding
+        yield from beyond(old_findings, findings, edit)
+
+
+def _users_of_changed_methods(stack: Stack, modules: Modules) -> set[str]:
+    """The files that name a class and a member of it which the patches removed, or whose old calls may not fit."""
+    users: set[str] = set()
+    for edit in stack.edits():
+        if edit.path.endswith(".py") and edit.before and edit.after:
+            for owner, member in incompatible_members(edit.before.data, edit.after.data):
+                words = (encode(owner), encode(f"{owner}(" if member == "__init__" else f".{member}"))
+                users.update(path for path, data in modules.sources.items() if all(word in data for word in words))
+    return users
 
 
 def _suspect_lines(

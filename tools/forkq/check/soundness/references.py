@@ -15,7 +15,6 @@ from forkq.upstream import KERNELS
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _EXPRESSION_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LEAVES = (ast.Name, ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
-_CATCHES_IMPORT = re.compile(r"\b(ImportError|ModuleNotFoundError|Exception|BaseException)\b")
 
 
 def check_references(modules: Modules, path: str, lines: Iterable[int]) -> list[Finding]:
@@ -52,7 +51,7 @@ class _Walker:
 
     def imports(self, node: ast.Import | ast.ImportFrom, around: tuple[ast.AST, ...]) -> Iterator[Finding]:
         typing = any(map(syntax.is_type_checking, around))
-        optional = any(_tolerates_missing(outer, node) for outer in around)
+        optional = any(tolerates(outer, node.lineno, "ImportError|ModuleNotFoundError") for outer in around)
         for alias in node.names:
             module = self.modules.absolute(self.path, node) if isinstance(node, ast.ImportFrom) else alias.name
             name = alias.name if isinstance(node, ast.ImportFrom) and alias.name != "*" else None
@@ -85,7 +84,7 @@ class _Walker:
             name, module = ast.unparse(node.func), self.modules.name_of(callee.path)
             message = f"the call of {name} does not fit its definition at {callee.path}:{callee.line}: {misfit}"
             subject = f"{name.rpartition('.')[2]}: {misfit}"
-            yield Finding("call", subject, self.path, node.lineno, message, depends_on=module)
+            yield Finding("call", subject, self.path, node.lineno, message, depends_on=module, certain=callee.certain)
 
     def method(self, function: ast.expr, around: tuple[ast.AST, ...]) -> signatures.Callable | None:
         """What ``self.name`` or ``super().name`` calls, directly inside a method."""
@@ -134,9 +133,11 @@ def _rebinds(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
 
 
-def _tolerates_missing(outer: ast.AST, statement: ast.stmt) -> bool:
-    if isinstance(outer, ast.Try) and statement.lineno <= syntax.last_line(outer.body[-1]):
-        catching = (h for h in outer.handlers if h.type is None or _CATCHES_IMPORT.search(ast.unparse(h.type)))
+def tolerates(outer: ast.AST, line: int, exceptions: str) -> bool:
+    """Whether the block *outer* swallows an exception raised on *line*. *exceptions* is a pattern for its name."""
+    catches = re.compile(rf"\b({exceptions}|Exception|BaseException)\b")
+    if isinstance(outer, ast.Try) and line <= syntax.last_line(outer.body[-1]):
+        catching = (h for h in outer.handlers if h.type is None or catches.search(ast.unparse(h.type)))
         return any(not isinstance(handler.body[-1], ast.Raise) for handler in catching)
     managers = (ast.unparse(item.context_expr) for item in getattr(outer, "items", ()))
-    return any("suppress(" in manager and _CATCHES_IMPORT.search(manager) for manager in managers)
+    return any("suppress(" in manager and catches.search(manager) for manager in managers)

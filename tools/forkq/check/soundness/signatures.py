@@ -20,12 +20,13 @@ class Callable:
     line: int
     parameters: ast.arguments
     bound: bool = False  # the first parameter is filled already
+    certain: bool = True  # no decorator may have changed the parameters
 
 
 def callable_of(modules: Modules, symbol: Symbol) -> Callable | None:
     node = symbol.node
     if isinstance(node, syntax.Function):
-        return Callable(symbol.path, node.lineno, node.args) if _is_plain(node) else None
+        return Callable(symbol.path, node.lineno, node.args, certain=_is_plain(modules, symbol.path, node))
     if node.decorator_list:
         return _dataclass(modules, symbol)
     if node.keywords or "__new__" in syntax.bindings(node):
@@ -42,10 +43,12 @@ def method_of(modules: Modules, owner: Symbol, name: str, *, inherited: bool = F
             continue
         if bound := syntax.bindings(symbol.node).get(name):
             node = bound[0]
-            if len(bound) > 1 or not isinstance(node, syntax.Function) or not _is_plain(node):
+            if len(bound) > 1 or not isinstance(node, syntax.Function):
+                return None
+            if re.search(r"property|setter", " ".join(map(ast.unparse, node.decorator_list))):
                 return None
             static = any(ast.unparse(decorator) == "staticmethod" for decorator in node.decorator_list)
-            return Callable(symbol.path, node.lineno, node.args, bound=not static)
+            return Callable(symbol.path, node.lineno, node.args, not static, _is_plain(modules, symbol.path, node))
         if symbol.node.decorator_list and name.startswith("__"):  # a decorator may write it
             return None
     return None
@@ -71,8 +74,39 @@ def _lineage(modules: Modules, owner: Symbol) -> Iterator[Symbol | None]:
     yield None
 
 
-def _is_plain(function: syntax.Function) -> bool:
-    return all(_TRANSPARENT.match(ast.unparse(decorator)) for decorator in function.decorator_list)
+def _is_plain(modules: Modules, path: str, function: syntax.Function) -> bool:
+    return all(
+        _TRANSPARENT.match(ast.unparse(decorator)) or _keeps_parameters(modules, path, decorator)
+        for decorator in function.decorator_list
+    )
+
+
+def _keeps_parameters(modules: Modules, path: str, decorator: ast.expr) -> bool:
+    """Whether *decorator* returns the function itself, or a wrapper that passes its arguments on untouched."""
+    name = decorator.func if isinstance(decorator, ast.Call) else decorator
+    symbol = modules.member(modules.name_of(path), name.id) if isinstance(name, ast.Name) else None
+    node: ast.AST | None = symbol.node if isinstance(symbol, Symbol) else None
+    if isinstance(decorator, ast.Call) and isinstance(node, ast.FunctionDef):
+        node = _returned(node)
+    if not isinstance(node, ast.FunctionDef) or not node.args.args:
+        return False
+    function, wrapper = node.args.args[0].arg, _returned(node)
+    if not isinstance(wrapper, syntax.Function):
+        return isinstance(wrapper, ast.arg) and wrapper.arg == function
+    parameters, body = wrapper.args, "\n".join(map(ast.unparse, wrapper.body))
+    if not (parameters.vararg and parameters.kwarg) or parameters.args or parameters.kwonlyargs:
+        return False
+    args, kwargs = parameters.vararg.arg, parameters.kwarg.arg
+    rest = body.replace(f"{function}(*{args}, **{kwargs})", "")
+    return rest != body and not re.search(rf"\b({args}|{kwargs})\b", rest)
+
+
+def _returned(function: ast.FunctionDef) -> ast.AST | None:
+    """The one parameter or inner definition that *function* returns on every path."""
+    returns = [node for node in syntax.statements(function.body) if isinstance(node, ast.Return)]
+    names = {ast.unparse(node.value) if node.value else "" for node in returns}
+    bound = syntax.bindings(function).get(names.pop(), []) if len(names) == 1 else []
+    return bound[0] if len(bound) == 1 else None
 
 
 def _dataclass(modules: Modules, owner: Symbol) -> Callable | None:
@@ -113,3 +147,27 @@ def misfit(call: ast.Call, callee: Callable) -> str | None:
         return None
     needed = [*required[given:], *(name for name, default in keyword_only.items() if default is None)]
     return next((f"the argument `{name}` is missing" for name in needed if name not in keywords), None)
+
+
+def incompatible_members(before: bytes, after: bytes) -> Iterator[tuple[str, str]]:
+    """Class and name of each member that the file *after* lacks, or that takes less or needs more than *before*."""
+    old, new = (dict(syntax.definitions(syntax.parse(source) or ast.Module([], []))) for source in (before, after))
+    for name, node in old.items():
+        if isinstance(node, ast.ClassDef) and name in new:
+            members = syntax.bindings(new[name])
+            for member, statements in syntax.bindings(node).items():
+                if member not in members or not _accepts_calls_of(members[member][-1], statements[-1]):
+                    yield node.name, member
+
+
+def _accepts_calls_of(new: ast.AST, old: ast.AST) -> bool:
+    if not (isinstance(new, syntax.Function) and isinstance(old, syntax.Function)):
+        return True
+    (old_names, old_needed), (new_names, new_needed) = _parameters(old.args), _parameters(new.args)
+    return old_names <= new_names and new_needed <= old_needed
+
+
+def _parameters(parameters: ast.arguments) -> tuple[set[str], int]:
+    """Their names, and how many have no default."""
+    names = {parameter.arg for parameter in (*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs)}
+    return names, len(names) - len(parameters.defaults) - len(list(filter(None, parameters.kw_defaults)))

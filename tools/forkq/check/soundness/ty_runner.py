@@ -1,0 +1,113 @@
+"""Running the type checker ty on a patched release, apart from the user's environment and settings."""
+
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+from ty import find_ty_bin
+
+from forkq.base.errors import ForkqError
+from forkq.base.text import decode
+from forkq.base.transaction import locked
+from forkq.base.tree import File, parents
+from forkq.upstream import Upstream, cache
+from forkq.upstream.archive import ZipTree
+
+_PYTHON = "3.13"
+_HEADING = re.compile(r"^(?:error|warning)\[([\w-]+)\]: (.*)\n *--> (.+):(\d+):(\d+)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """*notes* are the lines that ty prints after ``info:``."""
+
+    rule: str
+    message: str
+    path: str
+    line: int
+    column: int
+    notes: tuple[str, ...]
+
+
+def run_ty(
+    upstream: Upstream, changes: Mapping[str, File | None], paths: Sequence[str], rules: Iterable[str]
+) -> list[Diagnostic]:
+    """What *rules* find in the files *paths* of *upstream* with *changes* on top.
+
+    The checker sees an empty environment, so whatever comes from torch or another package has an unknown type.
+    """
+    if not paths:
+        return []
+    settings = {
+        "environment": {
+            "python": "../environment",
+            "python-version": _PYTHON,
+            "python-platform": "linux",
+            "root": [f"./{upstream.pin.source_prefix}"],
+        },
+        "analysis": {"respect-type-ignore-comments": False},
+        "rules": {"all": "ignore"} | dict.fromkeys(rules, "error"),
+    }
+    with tempfile.TemporaryDirectory(prefix="forkq-") as folder:
+        scratch = Path(folder).resolve()
+        (scratch / f"environment/lib/python{_PYTHON}/site-packages").mkdir(parents=True)
+        (scratch / "ty.toml").write_text(tomli_w.dumps(settings))
+        _lay_over(_unpacked(upstream, scratch / "upstream"), changes, scratch / "tree")
+        options = ["--config-file=../ty.toml", "--output-format=full", "--color=never", "--exit-zero"]
+        command = [find_ty_bin(), "check", *options, "--", *paths]
+        result = subprocess.run(command, cwd=scratch / "tree", capture_output=True, env={})
+    if result.returncode:
+        cause = decode(result.stderr or result.stdout).strip()[-500:]
+        raise ForkqError(f"the type checker ty failed: {cause}", "Reinstall forkq, or try another version of ty.")
+    found = []
+    for report in re.split(r"^(?=error\[|warning\[)", decode(result.stdout), flags=re.MULTILINE):
+        if heading := _HEADING.match(report):
+            notes = tuple(re.findall(r"^info: (.*)", report, re.MULTILINE))
+            found.append(Diagnostic(heading[1], heading[2], heading[3], int(heading[4]), int(heading[5]), notes))
+    return found
+
+
+def _unpacked(upstream: Upstream, fallback: Path) -> Path:
+    """A folder with upstream's Python files: in the cache, or *fallback* where the cache is read-only.
+
+    Each use writes the files that are missing or cut short, which completes the work of a killed process.
+    """
+    tree = upstream.tree
+    paths = sorted(path for path in tree if path.endswith(".py") and path.startswith(upstream.pin.source_prefix))
+    if isinstance(tree, ZipTree):
+        listing = [(path, tree.paths[path].file_size, tree.paths[path].CRC) for path in paths]
+    else:
+        listing = [(path, len(data := tree[path].data), zlib.crc32(data)) for path in paths]
+    folder = cache.root() / "unpacked" / hashlib.sha256(ascii(listing).encode()).hexdigest()
+    if not os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK):
+        folder = fallback
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        for path, size, _ in listing:
+            copy = folder / path
+            if not copy.exists() or copy.stat().st_size != size:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(tree[path].data)
+    return folder
+
+
+def _lay_over(stock: Path, changes: Mapping[str, File | None], target: Path) -> None:
+    """Make *target* from the changed Python files, and links to all that is unchanged in *stock*."""
+    changed = {path: file for path, file in changes.items() if path.endswith(".py")}
+    folders = {""} | {parent for path in changed for parent in parents(path)}
+    for folder in sorted(folders):
+        (target / folder).mkdir()
+        for entry in (stock / folder).iterdir() if (stock / folder).is_dir() else ():
+            path = entry.relative_to(stock).as_posix()
+            if path not in folders and path not in changed:
+                (target / path).symlink_to(entry)
+    for path, file in changed.items():
+        if file:
+            (target / path).write_bytes(file.data)
