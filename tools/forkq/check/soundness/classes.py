@@ -20,11 +20,14 @@ _COMPUTED_ATTRIBUTES = r"setattr(__)?\((self|cls), *[^\"' ]|(self\.__dict__|vars
 
 
 class Classes:
-    def __init__(self, modules: Modules) -> None:
+    """The classes under the folder *package*. Tests and examples beside it are full of stand-ins, and do not count."""
+
+    def __init__(self, modules: Modules, package: str) -> None:
         self._modules = modules
+        self._sources = {path: data for path, data in modules.sources.items() if path.startswith(f"{package}/")}
         self.paths: dict[str, list[str]] = defaultdict(list)
         self._bases: dict[str, set[str]] = defaultdict(set)
-        for path, data in modules.sources.items():
+        for path, data in self._sources.items():
             for name, bases in _CLASS.findall(data):
                 self.paths[decode(name)].append(path)
                 listed = re.sub(r"#.*|\[.*\]|\w+ *=[^,]*|\w+\.", "", decode(bases))
@@ -48,7 +51,8 @@ class Classes:
     def certainly_lacks(self, owner: str, member: str) -> bool:
         """Whether no instance of *owner*, for which the type checker finds no *member*, can have one."""
         relatives = self.relatives(owner)
-        if relatives - self.paths.keys() - _PLAIN_BASES or self._is_set_from_outside(member):
+        foreign_mixins = relatives - self.ancestors([owner]) - self.paths.keys() - _PLAIN_BASES
+        if foreign_mixins or "Protocol" in self._bases[owner] or self._is_set_from_outside(member):
             return False
         pattern = re.compile(rf"\b(def|class) {member}\b|(^ *|self\.){member} *[:=,]|[\"']{member}[\"']", re.MULTILINE)
         return not any(
@@ -81,7 +85,7 @@ class Classes:
     def _is_set_from_outside(self, member: str) -> bool:
         word = encode(member)
         setting = re.compile(rb"(?<!\bself)\.%s *(:[^=\n]+)?=[^=]|setattr(__)?\([^,]+,\s*[\"']%s[\"']" % (word, word))
-        return any(word in data and setting.search(data) for data in self._modules.sources.values())
+        return any(word in data and setting.search(data) for data in self._sources.values())
 
     def _has_foreign_decorator(self, path: str, node: ast.ClassDef) -> bool:
         for decorator in node.decorator_list:

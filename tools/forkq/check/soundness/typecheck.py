@@ -59,6 +59,7 @@ class _TypeCheck:
 
     def __init__(self, upstream: Upstream, changes: Changes, paths: Sequence[str]) -> None:
         self.modules = Modules(Overlay(upstream.tree, changes), upstream.pin.source_prefix, built=upstream.built)
+        self._package = upstream.pin.package_path
         self._diagnostics: dict[Finding, Diagnostic] = {}
         for diagnostic in run_ty(upstream, changes, paths, [*_ATTRIBUTE_RULES, *_CALL_RULES, *_OTHER_RULES]):
             if finding := self._describe(diagnostic):
@@ -66,7 +67,7 @@ class _TypeCheck:
 
     @cached_property
     def classes(self) -> Classes:
-        return Classes(self.modules)
+        return Classes(self.modules, self._package)
 
     def findings_in(self, path: str) -> list[Finding]:
         """They are not certain until they are assessed, which reads the whole tree."""
