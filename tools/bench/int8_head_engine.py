@@ -34,6 +34,7 @@ CONFIG = {
 }
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # or vLLM probes an outside address to learn its own
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the profiler sees only this process
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
