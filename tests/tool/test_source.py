@@ -86,3 +86,10 @@ def test_a_failing_build(user, tmp_path):
 
 def test_a_wheel_pin_has_no_source(demo):
     assert "--sdist" in demo.refused("wheels", "--from-source")
+
+
+def test_a_commit_whose_setup_py_asks_setuptools_scm_for_the_version(user, tmp_path):
+    setup = "from setuptools import setup\nfrom setuptools_scm import get_version\nsetup(name='demo', version=get_version(), packages=['demo'])\n"
+    folder = repository(tmp_path / "upstream", {"setup.py": setup, "demo/__init__.py": ""})
+    user.run("pin", "demo/1.0", "--git", folder, "--rev", "v1.0")
+    assert user.build("1.0", *FROM_SOURCE).name.startswith("demo-1.0+forkq.")

@@ -43,6 +43,7 @@ def check(session: Session, names: tuple[str, ...]) -> int:
 @click.option("--python-version", "python", metavar="V", help="Build for another Python, such as 3.12.")
 @click.option("--from-source", is_flag=True, help="Run upstream's own build, for a series that pins source.")
 @click.option("--no-build-isolation", is_flag=True, help="Run that build with the packages installed beside forkq.")
+@click.option("--keep-version", is_flag=True, help="Keep upstream's version exactly, for pins such as ==1.0+cpu.")
 def wheels(
     session: Session,
     names: tuple[str, ...],
@@ -52,6 +53,7 @@ def wheels(
     python: str | None,
     from_source: bool,
     no_build_isolation: bool,
+    keep_version: bool,
 ) -> None:
     """Build patched wheels.
 
@@ -68,6 +70,8 @@ def wheels(
             raise ForkqError("the queue has no series", "Start one with `forkq pin vllm/latest`.")
         prepared = [wheel.prepare(series, Target(platform, python), from_source=from_source) for series in chosen]
     out = (out or (Path.cwd() if queue.shipped else queue.root) / "dist").absolute()
-    built = [wheel.build(checked, out, isolated=not no_build_isolation) for checked in prepared]
+    built = [
+        wheel.build(checked, out, isolated=not no_build_isolation, keep_version=keep_version) for checked in prepared
+    ]
     lines = [f"Removed {shown(path)}" for result in built for path in result.removed]
     session.report({"wheels": [vars(result) for result in built]}, lines + [f"Built {shown(b.path)}" for b in built])

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from forkq.queue import Series
     from forkq.queue.manifest import Manifest
 
+_VERBS = {  # for a real run, and for a dry run
+    "applied": ("Applied", "Would apply"),
+    "upgraded": ("Upgraded", "Would upgrade"),
+    "unchanged": ("Already applied", "Already applied"),
+}
 _FORCE = click.option("--force", is_flag=True, help="Discard edits made to patched files after `forkq apply`.")
 
 
@@ -53,7 +58,10 @@ def _described(installation: "Installation", manifest: "Manifest | None") -> dic
 @click.argument("name", metavar="[SERIES]", required=False)
 @_target
 @_FORCE
-def apply(session: Session, name: str | None, python: str | None, site: Path | None, force: bool) -> None:
+@click.option("--dry-run", is_flag=True, help="Check everything and list the patched files, but write nothing.")
+def apply(
+    session: Session, name: str | None, python: str | None, site: Path | None, force: bool, dry_run: bool
+) -> None:
     """Patch an installed engine in place, all or nothing.
 
     By default with the series of the installed version. Applying again changes nothing; a changed series upgrades.
@@ -61,29 +69,30 @@ def apply(session: Session, name: str | None, python: str | None, site: Path | N
     from forkq.outputs.install.patching import apply_all
 
     with session.queue.reading() as queue:
-        choices = [queue.series(name)] if name and "/" in name else queue.all_series()
+        named = [queue.series(name)] if name and "/" in name else []
+        choices = named or queue.all_series()
         upstreams = {series.name.upstream for series in ([queue.series(name)] if name else choices)}
         found = [installation for installation in _find(choices, python, site) if installation.upstream in upstreams]
         if not found:
             raise ForkqError(
                 f"{' or '.join(sorted(upstreams)) or 'the queue'} is not installed there", "Check --python."
             )
-        outcomes = apply_all(found, choices, force=force)
-    lines = []
+        outcomes = apply_all(found, choices, named=bool(named), force=force, dry_run=dry_run)
+    entries, lines = [], []
     for outcome in outcomes:
-        data = _described(outcome.installation, outcome.manifest)
-        verb = "Already applied" if outcome.action == "unchanged" else outcome.action.capitalize()
-        lines.append(
-            f"{verb}: {data['series']} ({count(len(data['patches']), 'patch')}) in {outcome.installation.root}"
-        )
-    session.report(
-        {"installations": [_described(o.installation, o.manifest) | {"action": o.action} for o in outcomes]}, lines
-    )
+        entry = _described(outcome.installation, outcome.manifest)
+        files = list(outcome.manifest.files) if outcome.manifest and outcome.action != "unchanged" else []
+        entries.append(entry | {"action": outcome.action, "files": files})
+        verb = _VERBS[outcome.action][dry_run]
+        lines.append(f"{verb}: {entry['series']} ({count(len(entry['patches']), 'patch')}) in {entry['location']}")
+        lines += (f"  {path}" for path in files if dry_run)
+    session.report({"installations": entries, "dry_run": dry_run}, lines)
 
 
 @command("status", "forkq status --python /opt/venv/bin/python")
 @_target
-def status(session: Session, python: str | None, site: Path | None) -> int:
+@click.option("--require-patched", is_flag=True, help="Exit 1 for a stock engine too; for a container's entry point.")
+def status(session: Session, python: str | None, site: Path | None, require_patched: bool) -> int:
     """Verify the engine that Python would import; exit 1 on drift."""
     from forkq.outputs.install.verify import is_current, verify
 
@@ -108,7 +117,9 @@ def status(session: Session, python: str | None, site: Path | None) -> int:
             )
         elif result.state == "unknown":
             lines.append("This copy has no dist-info and cannot be verified. Does it shadow the installed one?")
-    sound = all(result.state in ("patched", "stock") for result in results)
+        elif result.state == "stock" and require_patched:
+            lines.append("It is not patched. Run `forkq apply`, or install a wheel built by forkq.")
+    sound = all(result.state == "patched" or (result.state == "stock" and not require_patched) for result in results)
     session.report({"ok": sound, "installations": data}, lines)
     return 0 if sound else REFUSED
 

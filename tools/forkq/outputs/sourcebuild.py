@@ -22,7 +22,11 @@ def build_from_source(stack: Stack, scratch: Path, *, isolated: bool) -> Path:
         raise ForkqError(
             f"the source of {pin.name} has no pyproject.toml or setup.py", "Check the pin's source_prefix."
         )
-    # There is no git history here for setuptools-scm and its like to read the version from.
+    # There is no git history here to read the version from. setuptools-scm takes the variable if it knows the
+    # project's name, and otherwise an sdist's PKG-INFO. Its unnamed variable would also reach build dependencies.
+    if not (project / "PKG-INFO").exists():
+        metadata = f"Metadata-Version: 2.1\nName: {pin.name.upstream}\nVersion: {pin.name.version}\n"
+        (project / "PKG-INFO").write_text(metadata)
     scm_version = f"SETUPTOOLS_SCM_PRETEND_VERSION_FOR_{pin.name.upstream.upper().replace('-', '_')}"
     defaults = {scm_version: str(pin.name.version), "SOURCE_DATE_EPOCH": "315532800"}
     options = [] if isolated else ["--no-isolation", "--skip-dependency-check"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from forkq.base.errors import ForkqError
@@ -18,11 +19,11 @@ from forkq.queue import Series, manifest
 from forkq.queue.manifest import Manifest
 from forkq.upstream.archive import WheelTree
 from forkq.upstream.fetch import open_upstream
-from forkq.upstream.metadata import Row, read_record, rewrite_metadata, write_record
+from forkq.upstream.metadata import Row, read_record, rewrite_metadata, stated_version, write_record
 from forkq.upstream.tags import Target
 from forkq.upstream.zipwriter import add_file, copy_member
 
-_LABEL = r"[+.]forkq\.\d+\.h[0-9a-f]+"
+_LABEL = r"([+.]forkq\.\d+\.h[0-9a-f]+(-\d[^-]*)?|-\d+forkq_\w+)"  # in the version, or in the build tag
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,10 @@ def prepare(series: Series, target: Target, *, from_source: bool) -> Checked:
     return check_series(series, open_upstream(pin, series.queue.root, artifact)).require()
 
 
-def build(checked: Checked, out: Path, *, isolated: bool = True) -> Built:
+def build(checked: Checked, out: Path, *, isolated: bool = True, keep_version: bool = False) -> Built:
     stock = checked.stack.upstream.tree
     if isinstance(stock, WheelTree):
-        path, removed = _write(checked, stock, checked.site_changes(), out)
+        path, removed = _write(checked, stock, checked.site_changes(), out, keep_version)
         return Built(str(checked.series.name), path, stock.file, removed)
     from forkq.outputs.sourcebuild import build_from_source
 
@@ -61,7 +62,7 @@ def build(checked: Checked, out: Path, *, isolated: bool = True) -> Built:
         prefix = checked.series.pin.source_prefix
         changed = {path: wheel[path] for path in checked.stack.tree.net_changes() if path in wheel}
         files: Changes = {path.removeprefix(prefix): file for path, file in (changed | checked.kernel_files()).items()}
-        path, removed = _write(checked, wheel, files, out)
+        path, removed = _write(checked, wheel, files, out, keep_version)
     return Built(str(checked.series.name), path, None, removed)
 
 
@@ -70,17 +71,26 @@ def labelled(version: Version, label: str) -> str:
     return f"{version}{'.' if version.local else '+'}{label}"
 
 
-def _write(checked: Checked, stock: WheelTree, files: Changes, out: Path) -> tuple[Path, list[Path]]:
+def _write(
+    checked: Checked, stock: WheelTree, files: Changes, out: Path, keep_version: bool
+) -> tuple[Path, list[Path]]:
     described = checked.manifest(files, "wheel")
-    name, stock_version, *tags = stock.label.split("-")
-    version = labelled(Version(stock_version), described.label)
+    name, in_filename, *tags = stock.label.split("-")
+    versions = [stated_version(stock.info("METADATA")), checked.series.name.version, Version(in_filename)]
+    same_release = [v for v in versions if v and Version(v.public) == Version(Version(in_filename).public)]
+    release = next((v for v in same_release if v.local), Version(in_filename))  # a vendor's label may be in only one
+    if keep_version:  # the label goes into the build tag, which also makes installers prefer this wheel to upstream's
+        version, stock_build = str(same_release[0]), parse_wheel_filename(stock.label)[2]
+        tags = [f"{stock_build[0] + 1 if stock_build else 1}{described.label.replace('.', '_')}", *tags[-3:]]
+    else:
+        version = labelled(release, described.label)
     path = out / "-".join([name, version, *tags])
     out.mkdir(parents=True, exist_ok=True)
     with locked(out):
         sweep(out)
         with replacing(path) as stream:
             _repack(stream, stock, f"{name}-{version}", files, checked, described)
-        superseded = _superseded(path, [name, str(Version(stock_version)), *tags[-3:]])
+        superseded = _superseded(path, [name, str(release), *tags[-3:]])
         for other in superseded:
             other.unlink()
     return path, superseded
@@ -89,7 +99,7 @@ def _write(checked: Checked, stock: WheelTree, files: Changes, out: Path) -> tup
 def _superseded(path: Path, parts: Sequence[str]) -> list[Path]:
     """Other builds of the same release for the same machines."""
     name, version, *tags = map(re.escape, parts)
-    pattern = re.compile(rf"{name}-{version}{_LABEL}(-\d[^-]*)?-{'-'.join(tags)}")
+    pattern = re.compile(rf"{name}-{version}{_LABEL}-{'-'.join(tags)}")
     return [other for other in sorted(path.parent.iterdir()) if other != path and pattern.fullmatch(other.name)]
 
 

@@ -1,6 +1,8 @@
 """Making a pin: from the official release, a wheel, an sdist or a commit."""
 
 import os
+import re
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,14 +13,15 @@ from forkq.base.errors import ForkqError
 from forkq.base.text import encode
 from forkq.base.tree import Tree
 from forkq.queue import Queue, Series, Writes
-from forkq.upstream import cache, fingerprints
-from forkq.upstream.fetch import open_upstream
+from forkq.upstream import Upstream, cache, fingerprints
+from forkq.upstream.fetch import open_upstream, readable_artifact
 from forkq.upstream.pin import (
     DISTRIBUTION,
     Artifact,
     Pin,
     SeriesName,
     is_url,
+    is_wheel_of,
     parse_version,
     pin_from,
     wheel_series,
@@ -27,6 +30,7 @@ from forkq.upstream.pin import (
 
 # Where the package lies in repositories that do not keep it at the root. A wheel does not say.
 SOURCE_PREFIXES = {"sglang": "python/"}
+_PYTHON_TAGS = re.compile(r"-[^-]+-[^-]+(?=-[^-]+$)")
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,24 @@ def make_pin(
 
 
 def pin_files(series: Series, pin: Pin) -> Writes:
-    prints = fingerprints.write_fingerprints(open_upstream(pin, series.queue.root))
+    prints = fingerprints.write_fingerprints(_each_platform(pin, series.queue.root))
     return {series.folder / "pin.toml": encode(str(pin)), series.folder / fingerprints.FILENAME: prints}
+
+
+def _each_platform(pin: Pin, root: Path) -> list[Upstream]:
+    """The pin's artifacts. Of wheels that differ only in their Python version, no more than one is downloaded."""
+    first = readable_artifact(pin)
+    opened, platforms = [open_upstream(pin, root, first)], {_PYTHON_TAGS.sub("", first.filename)}
+    for artifact in (artifact for artifact in pin.artifacts if artifact is not first):
+        platform = _PYTHON_TAGS.sub("", artifact.filename)
+        if platform in platforms and not cache.location(artifact).is_file():
+            continue
+        platforms.add(platform)
+        try:
+            opened.append(open_upstream(pin, root, artifact))
+        except ForkqError as error:  # this machine's work does not depend on it
+            print(f"warning: `apply` may not recognize {artifact.filename}: {error.message}", file=sys.stderr)
+    return opened
 
 
 def start_series(queue: Queue, pin: Pin, *, replacing: bool = False) -> Series:
@@ -128,9 +148,9 @@ def _wheel(name: SeriesName, place: str, root: Path) -> Artifact:
     filename = link.file_path.name if link.is_file else link.filename
     if not (found := wheel_series(filename)):
         raise ForkqError(f"{filename!r} is not a wheel's name", "Keep the name that it was built with.")
-    if "forkq" in (found.version.local or "").split("."):
+    if re.search(r"[+.]forkq\.|-\d+forkq_", filename):
         raise ForkqError(f"{filename} was built by forkq, so it is patched already", "Pin the wheel it was made from.")
-    if found != name:
+    if not is_wheel_of(filename, name):
         raise ForkqError(f"{filename} is a wheel of {found}, not of {name}", f"Name the series {found}.")
     if link.is_file:
         return replace(cache.store_file(link.file_path, filename), path=_relative(link.file_path, root))

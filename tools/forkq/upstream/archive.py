@@ -55,8 +55,11 @@ class ZipTree(Mapping[str, File]):
                 continue
             total += member.file_size
             _check_member(label, member.filename, member.file_size, total, len(self.members))
-            if member.flag_bits & 1 or self.members.setdefault(member.filename, member) is not member:
-                raise _refuse(label, member.filename, "is encrypted or occurs twice")
+            if member.flag_bits & 1:
+                raise _refuse(label, member.filename, "is encrypted")
+            first = self.members.setdefault(member.filename, member)
+            if first is not member and self.read(first).data != self.read(member).data:
+                raise _refuse(label, member.filename, "occurs twice, with different contents")
         self.paths = self.members
         self._files: dict[str, File] = {}
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from forkq.base.errors import ForkqError, redact
 from forkq.base.text import decode, encode
@@ -44,6 +45,15 @@ def write_record(rows: Iterable[Row]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return encode(text.getvalue())
+
+
+def stated_version(metadata: bytes) -> Version | None:
+    """The version in a METADATA or PKG-INFO file, if it has a valid one."""
+    match = re.search(r"^Version: *(\S+)", decode(metadata), re.MULTILINE)
+    try:
+        return Version(match[1] if match else "")
+    except InvalidVersion:
+        return None
 
 
 def override_requirement(name: str, value: object) -> Requirement | None:

@@ -181,7 +181,7 @@ def _value_faults(pin: Pin, table: dict[str, Any]) -> list[str]:
         file, url = artifact.filename, artifact.url
         rules += [
             (is_inside(file) and "/" not in file, f"{file!r} is not a plain file name"),
-            (pin.source != "wheel" or wheel_series(file) == pin.name, f"{file} is not a wheel of {pin.name}"),
+            (pin.source != "wheel" or is_wheel_of(file, pin.name), f"{file} is not a wheel of {pin.name}"),
             (bool(re.fullmatch("[0-9a-f]{64}", artifact.sha256)), f"the sha256 of {file} must be 64 hex digits"),
             (url is None or is_url(url), f"the url of {file} is not a URL"),
             (url is None or without_credentials(url) == url, f"the url of {file} holds credentials: use ~/.netrc"),
@@ -206,6 +206,11 @@ def wheel_series(filename: str) -> SeriesName | None:
     except (InvalidWheelFilename, InvalidVersion):
         return None
     return SeriesName(upstream, version)
+
+
+def is_wheel_of(filename: str, name: SeriesName) -> bool:
+    """A vendor's wheel that keeps upstream's version may be pinned under a local label, such as ``1.0+vendor``."""
+    return wheel_series(filename) in (name, name._replace(version=Version(name.version.public)))
 
 
 def is_url(text: str) -> bool:

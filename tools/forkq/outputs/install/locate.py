@@ -11,14 +11,15 @@ from functools import cached_property
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from forkq.base.errors import ForkqError
 from forkq.base.text import decode
 from forkq.base.tree import FolderTree
 from forkq.queue.manifest import FILENAME, Manifest
-from forkq.upstream.metadata import Row, read_record
+from forkq.upstream.metadata import Row, read_record, stated_version
 
+_EGG = ".egg-info"
 # Runs in the target interpreter. The working folder, first on its path, is not part of the installation.
 _PROBE = """
 import sys
@@ -34,27 +35,47 @@ print(json.dumps({"path": sys.path, "places": {name: place(name) for name in sys
 
 @dataclass(frozen=True)
 class Installation:
-    """*root* holds the package. *dist_info* lies elsewhere in an editable install, and a bare copy has none."""
+    """*root* holds the package. *dist_info* lies elsewhere in an editable install, and a bare copy has none.
+
+    After ``setup.py develop``, *dist_info* is the egg-info folder.
+    """
 
     upstream: str
     package: str
     root: Path
     dist_info: Path | None
 
+    @property
+    def metadata(self) -> Path | None:
+        return self.dist_info and _metadata_file(self.dist_info)
+
     @cached_property
     def version(self) -> Version | None:
         """Upstream's version: without the label of a forkq wheel."""
-        if not self.dist_info:
+        if not self.metadata:
             return None
-        match = re.search(r"^Version: *(\S+)", decode((self.dist_info / "METADATA").read_bytes()), re.MULTILINE)
-        try:
-            return Version(re.sub(r"[+.]forkq\..*", "", match[1] if match else ""))
-        except InvalidVersion:
-            raise ForkqError(f"{self.dist_info}/METADATA has no valid version", "Reinstall it.") from None
+        if not (version := stated_version(self.metadata.read_bytes())):
+            raise ForkqError(f"{self.metadata} has no valid version", "Reinstall it.")
+        return Version(re.sub(r"[+.]forkq\..*", "", str(version)))
+
+    @property
+    def editable(self) -> bool:
+        return self.dist_info is not None and (self.dist_info.parent != self.root or self.dist_info.suffix == _EGG)
+
+    @property
+    def backup(self) -> Path:
+        """Where an editable install has a second copy of forkq's records: reinstalling it replaces its dist-info."""
+        return self.root / ".forkq-applied" / self.upstream
+
+    @property
+    def records(self) -> Path | None:
+        """The folder that holds the manifest, if forkq has patched this installation."""
+        folders = (self.dist_info, self.backup if self.editable else None)
+        return next((folder for folder in folders if folder and (folder / FILENAME).is_file()), None)
 
     def manifest(self) -> Manifest | None:
-        path = self.dist_info and self.dist_info / FILENAME
-        return Manifest.parse(path.read_bytes(), str(path)) if path and path.is_file() else None
+        path = self.records and self.records / FILENAME
+        return Manifest.parse(path.read_bytes(), str(path)) if path else None
 
     def record(self) -> dict[str, Row]:
         path = self.dist_info and self.dist_info / "RECORD"
@@ -76,6 +97,13 @@ class Installation:
 
 def find_installations(packages: Mapping[str, str], python: str | None, site: Path | None) -> list[Installation]:
     """The installed ones of *packages* (distribution to import name), and whatever else forkq has patched there."""
+    found = _search(packages, python, site)
+    # A queue may have series for both `sglang` and `sglang-cpu`. The installed name decides whose the package is.
+    named = {(each.root, each.package) for each in found if _is_named(each.dist_info, each.upstream)}
+    return [e for e in found if _is_named(e.dist_info, e.upstream) or (e.root, e.package) not in named]
+
+
+def _search(packages: Mapping[str, str], python: str | None, site: Path | None) -> list[Installation]:
     if site:
         if not site.is_dir():
             raise ForkqError(f"there is no folder {site}", "Give a site-packages folder, or use --python.")
@@ -93,7 +121,7 @@ def locate_in(folder: Path, upstream: str, package: str) -> Installation | None:
     top = package.partition(".")[0]
     for site in _site_folders(folder):
         if (site / top).is_dir() or (site / f"{top}.py").is_file():
-            return Installation(upstream, package, site, _dist_info(upstream, [site]))
+            return Installation(upstream, package, site, _metadata_of(upstream, top, site, []))
     return None
 
 
@@ -107,24 +135,30 @@ def _site_folders(folder: Path) -> list[Path]:
 
 
 def _patched_in(folders: list[Path]) -> dict[str, str]:
-    records = (path for folder in folders for path in folder.glob(f"*.dist-info/{FILENAME}"))
+    records = (path for folder in folders for path in folder.glob(f"*.*-info/{FILENAME}"))
     manifests = (Manifest.parse(path.read_bytes(), str(path)) for path in records)
     return {manifest.series.partition("/")[0]: manifest.pin["package"] for manifest in manifests}
 
 
-def _dist_info(upstream: str, folders: list[Path]) -> Path | None:
-    for folder in folders:
-        found = [
-            path.parent
-            for path in sorted(folder.glob("*.dist-info/METADATA"))
-            if canonicalize_name(path.parent.name.partition("-")[0]) == upstream
-        ]
-        if len(found) > 1:
-            names = " and ".join(path.name for path in found)
-            raise ForkqError(f"{folder} holds {names}", f"Uninstall {upstream} until none is left, then install it.")
-        if found:
-            return found[0]
-    return None
+def _metadata_file(info: Path) -> Path:
+    return info / ("PKG-INFO" if info.suffix == _EGG else "METADATA")
+
+
+def _is_named(info: Path | None, upstream: str) -> bool:
+    return info is not None and canonicalize_name(info.stem.partition("-")[0]) == upstream
+
+
+def _provides(info: Path, top: str) -> bool:
+    """Whether the distribution, whatever its name, installed the package *top*. A plugin that adds files did not."""
+    record, listing = info / "RECORD", info / "top_level.txt"
+    if record.is_file() and (info.parent / top).exists():
+        return f"\n{top}/__init__.py," in "\n" + decode(record.read_bytes())
+    return listing.is_file() and top in decode(listing.read_bytes()).split()
+
+
+def _is_editable(info: Path) -> bool:
+    origin = info / "direct_url.json"
+    return origin.is_file() and re.search(rb'"editable": *true', origin.read_bytes()) is not None
 
 
 def _ask(python: str, packages: Mapping[str, str]) -> list[Installation]:
@@ -143,13 +177,26 @@ def _ask(python: str, packages: Mapping[str, str]) -> list[Installation]:
     if more := {name: package for name, package in _patched_in(folders).items() if name not in packages}:
         return _ask(python, {**packages, **more})
     roots = {name: Path(places[top]).parent.resolve() for name, top in tops.items() if places.get(top)}
-    return [Installation(name, packages[name], root, _metadata_of(name, root, folders)) for name, root in roots.items()]
+    return [
+        Installation(name, packages[name], root, _metadata_of(name, tops[name], root, folders))
+        for name, root in roots.items()
+    ]
 
 
-def _metadata_of(upstream: str, root: Path, folders: list[Path]) -> Path | None:
-    """The dist-info beside the package, or that of an editable install; never that of a copy it shadows."""
-    if beside := _dist_info(upstream, [root]):
-        return beside
-    other = _dist_info(upstream, folders)
-    origin = other and other / "direct_url.json"
-    return other if origin and origin.is_file() and re.search(rb'"editable": *true', origin.read_bytes()) else None
+def _metadata_of(upstream: str, top: str, root: Path, folders: list[Path]) -> Path | None:
+    """The dist-info beside the package, that of an editable install, or an egg-info; never that of a shadowed copy."""
+    groups = [
+        sorted(root.glob("*.dist-info")),
+        *(sorted(filter(_is_editable, folder.glob("*.dist-info"))) for folder in folders),
+        sorted(root.glob(f"*{_EGG}")),
+    ]
+    for group in groups:
+        infos = [info for info in group if _metadata_file(info).is_file()]
+        found = [info for info in infos if _is_named(info, upstream)] or [i for i in infos if _provides(i, top)]
+        if len(found) > 1:
+            names = " and ".join(path.name for path in found)
+            hint = f"Uninstall {upstream} until none is left, then install it."
+            raise ForkqError(f"{found[0].parent} holds {names}", hint)
+        if found:
+            return found[0]
+    return None

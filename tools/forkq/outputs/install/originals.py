@@ -33,15 +33,15 @@ def pack(originals: Originals) -> bytes:
     return stream.getvalue()
 
 
-def unpack(dist_info: Path) -> Originals:
+def unpack(folder: Path) -> Originals:
     try:
-        with zipfile.ZipFile(dist_info / FILENAME) as archive:
+        with zipfile.ZipFile(folder / FILENAME) as archive:
             index = json.loads(archive.read("index.json"))
             return {
                 path: entry and Content(archive.read(str(n)), *entry) for n, (path, entry) in enumerate(index.items())
             }
     except (FileNotFoundError, zipfile.BadZipFile, zlib.error, KeyError, ValueError):
         raise ForkqError(
-            f"{dist_info / FILENAME}, which holds the original files, is missing or damaged",
+            f"{folder / FILENAME}, which holds the original files, is missing or damaged",
             "Reinstall the distribution with `pip install --force-reinstall --no-deps`.",
         ) from None

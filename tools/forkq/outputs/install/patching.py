@@ -9,9 +9,10 @@ from pathlib import Path
 
 from forkq.base.errors import ForkqError, Problem
 from forkq.base.transaction import Content, commit, locked
-from forkq.base.tree import File, Overlay, git_mode, is_inside
+from forkq.base.tree import File, Overlay, git_mode, is_inside, parents
 from forkq.check import Checked, check_series
 from forkq.outputs.install import originals as store
+from forkq.outputs.install.choosing import no_metadata, series_for
 from forkq.outputs.install.locate import Installation
 from forkq.outputs.install.originals import Originals
 from forkq.outputs.install.verify import is_current, patched_drift
@@ -33,31 +34,20 @@ class Outcome:
     manifest: Manifest | None
 
 
-def series_for(installation: Installation, choices: Sequence[Series]) -> Series:
-    """The series of the installed version; for a build with a local label, else that of its public version."""
-    version, name = installation.version, installation.upstream
-    if version is None:
-        raise _no_metadata(installation)
-    ours = [series for series in choices if series.name.upstream == name]
-    for wanted in (str(version), version.public):
-        if found := next((series for series in ours if str(series.name.version) == wanted), None):
-            return found
-    wheel = " --wheel FILE" if version.local or version.is_devrelease else ""
-    raise ForkqError(
-        f"{installation} does not fit {' or '.join(str(series.name) for series in ours) or 'any series of the queue'}",
-        f"Carry a series to it with `forkq refresh {ours[-1].name if ours else 'SERIES'} --to {version}{wheel}`.",
-    )
-
-
 def apply_all(
-    installations: Sequence[Installation], choices: Sequence[Series], *, force: bool = False
+    installations: Sequence[Installation],
+    choices: Sequence[Series],
+    *,
+    named: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
 ) -> list[Outcome]:
     """Give each installation its series. All are checked before one is written."""
     with ExitStack() as held:
         for root in sorted({installation.root for installation in installations}):
             held.enter_context(locked(root))
-        plans = [_plan(installation, series_for(installation, choices), force) for installation in installations]
-        return [plan.write() for plan in plans]
+        plans = [_plan(each, series_for(each, choices, named=named), force) for each in installations]
+        return [plan.outcome if dry_run else plan.write() for plan in plans]
 
 
 def _plan(installation: Installation, series: Series, force: bool) -> "Plan":
@@ -67,7 +57,8 @@ def _plan(installation: Installation, series: Series, force: bool) -> "Plan":
     originals = _originals(installation, current, force=force)
     checked = _check(installation, series, originals)
     manifest = checked.manifest(checked.site_changes(), "apply")
-    if manifest == current and not patched_drift(installation, manifest):
+    reinstalled = installation.records != installation.dist_info
+    if manifest == current and not reinstalled and not patched_drift(installation, manifest):
         return Plan(Outcome(installation, "unchanged", current), {})
     outcome = Outcome(installation, "upgraded" if current else "applied", manifest)
     return Plan(outcome, _writes(installation, checked, manifest, originals))
@@ -98,13 +89,6 @@ def revert(installation: Installation, *, force: bool = False) -> Outcome:
         return Plan(Outcome(installation, "reverted", current), stale | originals).write()
 
 
-def _no_metadata(installation: Installation) -> ForkqError:
-    hint = "Install it with pip or uv. Is PYTHONPATH pointing at a copy?"
-    return ForkqError(
-        f"the {installation.package} in {installation.root} has no dist-info, so its version is unknown", hint
-    )
-
-
 def _plan_for_wheel(installation: Installation, series: Series, current: Manifest) -> Plan:
     if not is_current(current, series) or patched_drift(installation, current):
         raise ForkqError(
@@ -116,12 +100,18 @@ def _plan_for_wheel(installation: Installation, series: Series, current: Manifes
 
 def _originals(installation: Installation, current: Manifest | None, *, force: bool) -> Originals:
     """What an earlier ``apply`` replaced. Refuses to go on if that would lose someone's edit."""
-    if current is None or installation.dist_info is None:
+    if current is None or installation.records is None:
         return {}
-    originals = store.unpack(installation.dist_info)
-    own = _relative(installation, installation.dist_info)
+    originals = store.unpack(installation.records)
+    own = _relative(installation, installation.records)
+    if installation.records == installation.backup:
+        # It was reinstalled, perhaps after a `git pull`: only the files that still are as forkq wrote them are ours.
+        ours = current.files.keys() - patched_drift(installation, current).keys()
+        originals = {name: file for name, file in originals.items() if name in ours or name.startswith(f"{own}/")}
     if not all(is_inside(name.removeprefix(f"{own}/")) for name in originals):
         raise ForkqError(f"{store.FILENAME} names a path outside the installation", "Reinstall the distribution.")
+    if installation.records == installation.backup:
+        return originals
     edited = [
         name
         for name, fault in patched_drift(installation, current).items()
@@ -149,7 +139,7 @@ def _check(installation: Installation, series: Series, originals: Originals) -> 
         prints = {fingerprint(path, pinned[path]) for path in touched if path in pinned}
     if foreign := sorted(path for path in touched if fingerprint(path, stock[path]) not in prints):
         version = installation.version
-        target = version if version and version != pin.name.version else f"{version}+vendor"
+        target = version if version and version != pin.name.version else f"{pin.name.version.public}+vendor"
         raise ForkqError(
             f"{installation} is not the pinned {pin.name}: a vendor build, or edited by something else",
             f"For a vendor build, pin that build and refresh onto it: `forkq refresh {pin.name} --to {target} --wheel "
@@ -161,8 +151,8 @@ def _check(installation: Installation, series: Series, originals: Originals) -> 
 
 def _writes(installation: Installation, checked: Checked, manifest: Manifest, earlier: Originals) -> Originals:
     root, dist_info = installation.root, installation.dist_info
-    if dist_info is None:
-        raise _no_metadata(installation)
+    if dist_info is None or installation.metadata is None:
+        raise no_metadata(installation)
     info = _relative(installation, dist_info)
 
     def original(name: str) -> Content | None:
@@ -172,15 +162,22 @@ def _writes(installation: Installation, checked: Checked, manifest: Manifest, ea
     for name in changes:
         if not (root / name).parent.resolve().is_relative_to((root / name.partition("/")[0]).resolve().parent):
             raise ForkqError(f"{root / name} lies behind a link that leaves the installation", "Replace the link.")
+        if blocker := next((parent for parent in parents(name) if (root / parent).is_file()), None):
+            raise ForkqError(f"`apply` cannot turn the file {blocker} into a folder", "Install a wheel of the series.")
     files: Originals = {name: _content(file, original(name)) for name, file in changes.items()}
     files |= dict.fromkeys([*_bytecode(root, changes), *(name for name in earlier if name.endswith(".pyc"))])
-    if (overrides := checked.series.pin.overrides) and (metadata := original(f"{info}/METADATA")):
-        files[f"{info}/METADATA"] = Content(rewrite_metadata(metadata.data, overrides))
-    files[f"{info}/{manifests.FILENAME}"] = Content(manifest.to_bytes(), 0o644)
-    kept, record = f"{info}/{store.FILENAME}", f"{info}/RECORD"
-    originals = {name: original(name) for name in (*files, kept, record)}
+    metadata = _relative(installation, installation.metadata)
+    if (overrides := checked.series.pin.overrides) and (stock_metadata := original(metadata)):
+        files[metadata] = Content(rewrite_metadata(stock_metadata.data, overrides))
+    folders = [info]
+    if installation.editable:
+        folders.append(_relative(installation, installation.backup))
+        files[f"{folders[1]}/.gitignore"] = Content(b"*\n", 0o644)
+    files |= {f"{folder}/{manifests.FILENAME}": Content(manifest.to_bytes(), 0o644) for folder in folders}
+    kept, record = [f"{folder}/{store.FILENAME}" for folder in folders], f"{info}/RECORD"
+    originals = {name: original(name) for name in (*files, *kept, record)}
     originals = {name: c for name, c in originals.items() if not name.endswith(".pyc") or _was_stock(name, earlier)}
-    files[kept] = Content(store.pack(originals), 0o644)
+    files |= dict.fromkeys(kept, Content(store.pack(originals), 0o644))
     if stock_record := originals[record]:
         rows = read_record(stock_record.data)
         for name, content in files.items():

@@ -1,5 +1,6 @@
 """``forkq status``: whether an installation still is what was installed or applied."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def is_current(manifest: Manifest, series: Series) -> bool:
 def verify(installation: Installation) -> Status:
     with locked(installation.root, shared=True):
         manifest = installation.manifest()
-        drift = patched_drift(installation, manifest) if manifest else {}
+        drift = patched_drift(installation, manifest) if manifest else _unrecorded_kernels(installation, ())
         site = installation.dist_info.parent if installation.dist_info else installation.root
         for row in installation.record().values():
             outside = row.path.startswith(("../", "/")) or row.path.endswith(".pyc")  # installers rewrite those
@@ -55,8 +56,16 @@ def patched_drift(installation: Installation, manifest: Manifest) -> dict[str, s
         found = sha256(path.read_bytes()) if path.is_file() else None
         if found != expected:
             drift[name] = "missing" if found is None else "added" if expected is None else "modified"
-    kernels = FolderTree(installation.root, [f"{installation.package.replace('.', '/')}/{KERNELS}"])
-    return drift | {name: "added" for name in kernels if name not in manifest.files and not is_litter(name)}
+    return drift | _unrecorded_kernels(installation, manifest.files)
+
+
+def _unrecorded_kernels(installation: Installation, recorded: Container[str]) -> dict[str, str]:
+    """Without a manifest, these are what is left to show that ``apply`` ran and its records are lost."""
+    folder = f"{installation.package.replace('.', '/')}/{KERNELS}"
+    if not recorded and ((installation.root / folder).is_symlink() or not installation.dist_info):
+        return {}  # a checkout, or a copy that cannot be verified at all
+    kernels = FolderTree(installation.root, [folder])
+    return {name: "added" for name in kernels if name not in recorded and not is_litter(name)}
 
 
 def _fault(path: Path, row: Row) -> str | None:
