@@ -1,8 +1,10 @@
+import weakref
 from html.parser import HTMLParser
 
 import pytest
 from markdown_it import MarkdownIt
 
+from forkq.base import syntax
 from tests.tool.support import CORE, DEMO, diff, git, make_wheel
 
 TRIPLED = CORE.replace("*= 2", "*= 3")
@@ -62,6 +64,53 @@ def test_against_a_git_revision(demo):
     assert "-+    total *= 3\n++    total *= 4\n" in review["patches"][0]["excerpts"][0]["diff"]
     assert review["notes"] == ["kernels/ changed too: fast.py."]
     assert "neither a series nor a git revision" in demo.refused("review", "demo/1.0", "--against=--output=x")
+
+
+@pytest.fixture
+def hooked(demo):
+    """A committed queue whose patch `hook` reaches an adapter and a kernel."""
+    demo.kernel("adapters/demo/fast.py", "from ...maths import FACTOR\n")
+    demo.kernel("maths.py", "FACTOR = 2\n")
+    demo.kernel("unused.py", "UNUSED = 2\n")
+    hook = "from demo.forkq_kernels.adapters.demo import fast\n"
+    demo.change("hook", hook + CORE)
+    demo.change("triple", hook + TRIPLED, hook + CORE)
+    for command in (["init"], ["add", "-A"], ["commit", "-m", "Start"]):
+        git(demo.root, *command)
+    return demo
+
+
+def test_what_each_patch_reaches_and_what_changed_in_it(hooked):
+    reached = ["kernels/__init__.py", "kernels/adapters/demo/fast.py", "kernels/maths.py"]
+    assert [patch["kernels"] for patch in hooked.json("review", "demo/1.0")["patches"]] == [reached, []]
+    hooked.kernel("adapters/demo/fast.py", "FACTOR = 2\n")
+    (hooked.root / "kernels/maths.py").unlink()
+    review = hooked.json("review", "demo/1.0", "--against", "HEAD")
+    assert [(p["status"], p["changed_kernels"]) for p in review["patches"]] == [
+        ("unchanged", reached[1:]),
+        ("unchanged", []),
+    ]
+    assert review["kernel_changes"][1]["diff"] == "@@ -1 +0,0 @@\n-FACTOR = 2\n"
+
+
+@pytest.mark.parametrize("style", ["text", "markdown", "html"])
+def test_every_format_shows_the_kernels(hooked, style):
+    hooked.kernel("maths.py", "FACTOR = 777\n")
+    hooked.kernel("unused.py", "UNUSED = 123456\n")
+    output = hooked.run("review", "demo/1.0", "--against", "HEAD", "--format", style)
+    assert "Adapters: kernels/adapters/demo/fast.py" in output.replace("`", "")
+    assert "unchanged, its kernels changed" in output
+    assert "777" in output
+    assert "123456" not in output
+
+
+def test_syntax_trees_of_earlier_versions_of_a_file_are_freed():
+    source = b"x = 1\n" + b"\n" * 4500
+    first = weakref.ref(syntax.parse(source))
+    assert syntax.parse(source) is first()
+    for version in range(20):
+        syntax.parse(source + b"#%d" % version)
+    assert first() is None
 
 
 @pytest.mark.parametrize("style", ["text", "markdown", "html"])

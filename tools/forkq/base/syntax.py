@@ -11,10 +11,22 @@ from forkq.base.tree import File
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 
+_CACHED_LINES = 60_000  # a syntax tree takes about a kilobyte for each line
+_trees: dict[bytes, tuple[ast.Module | None, int]] = {}  # with its number of lines; the last one used comes last
 
-@lru_cache(maxsize=512)
+
 def parse(source: bytes) -> ast.Module | None:
     """The syntax tree, which callers share and must not change; None if *source* is not Python."""
+    if not (entry := _trees.pop(source, None)):
+        entry = _parse(source), source.count(b"\n") + 1
+        room = _CACHED_LINES - entry[1] - sum(lines for _, lines in _trees.values())
+        while room < 0 and _trees:
+            room += _trees.pop(next(iter(_trees)))[1]
+    _trees[source] = entry
+    return entry[0]
+
+
+def _parse(source: bytes) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)

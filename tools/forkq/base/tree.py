@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,8 +31,8 @@ class File:
 
     @cached_property
     def lines(self) -> list[str]:
-        """Shared between callers: copy before changing."""
-        return split_lines(decode(self.data))
+        """Shared between callers: copy before changing. A stack holds many versions of a file, which share lines."""
+        return list(map(sys.intern, split_lines(decode(self.data))))
 
     @property
     def binary(self) -> bool:

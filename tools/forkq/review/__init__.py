@@ -4,23 +4,31 @@ from forkq.base.errors import ForkqError
 from forkq.queue import Series
 from forkq.queue.apply import Stack
 from forkq.review.changes import compare_stacks, describe
+from forkq.review.kernels import reached_by_patches, show_kernel_changes
 from forkq.review.model import Review
 
 
 def review_series(series: Series, against: str | None = None) -> Review:
-    new = series.applied()
+    new, kernels = series.applied(), series.queue.kernels()
+    reached = reached_by_patches(new, kernels)
     if against is None:
-        return Review(str(series.name), [describe(step) for step in new.steps])
-    notes = []
-    if other := _named_series(series, against):
-        old, against = other.applied(), str(other.name)
+        review = Review(str(series.name), [describe(step) for step in new.steps])
+    elif other := _named_series(series, against):
+        review = _comparison(series, other.applied(), new, str(other.name))
     else:
         from forkq.review.revisions import series_at
 
-        earlier, kernels = series_at(series, against)
-        old, now = earlier or Stack(new.upstream), series.queue.kernels()
-        changed = sorted(name for name in kernels.keys() | now.keys() if kernels.get(name) != now.get(name))
-        notes += [f"kernels/ changed too: {', '.join(changed)}."] * bool(changed)
+        earlier, old_kernels = series_at(series, against)
+        old = earlier or Stack(new.upstream)
+        review = _comparison(series, old, new, against)
+        show_kernel_changes(review, old_kernels, kernels, [reached_by_patches(old, old_kernels), reached])
+    for patch in review.patches:
+        patch.kernels = reached.get(patch.name, [])
+    return review
+
+
+def _comparison(series: Series, old: Stack, new: Stack, against: str) -> Review:
+    notes = []
     before, after = old.upstream.pin.as_dict(), new.upstream.pin.as_dict()
     for key in (key for key in before | after if before.get(key) != after.get(key)):
         if key != "artifacts":

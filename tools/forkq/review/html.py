@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from html import escape
 from importlib.resources import files
-from itertools import groupby, zip_longest
+from itertools import chain, groupby, zip_longest
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_for_filename
@@ -11,7 +11,7 @@ from pygments.token import Token
 from pygments.util import ClassNotFound
 
 from forkq.patch import Hunk
-from forkq.review.model import Excerpt, PatchReview, Review
+from forkq.review.model import KERNEL_CHANGES, Excerpt, PatchReview, Review
 
 _CLASSES = {
     Token.Comment: "c",
@@ -52,6 +52,9 @@ def _page(review: Review) -> Iterator[str]:
     yield "</table>"
     for patch in review.detailed:
         yield from _section(patch, anchors[patch.name])
+    if review.kernel_changes:
+        yield f"<h2>{KERNEL_CHANGES}</h2>"
+        yield from chain.from_iterable(map(_diff, review.kernel_changes))
     yield "</body></html>"
 
 
@@ -65,21 +68,25 @@ def _section(patch: PatchReview, anchor: str) -> Iterator[str]:
         functions = escape(", ".join(file.functions))
         yield f'<tr><td>{escape(file.path)}</td><td class="size">{size}</td><td>{functions}</td></tr>'
     yield "</table>"
-    for excerpt in patch.excerpts:
-        yield f'<details open class="{excerpt.kind}"><summary>{escape(excerpt.title)}</summary><table class="diff">'
-        sides = 2 if any(hunk.old for hunk in excerpt.hunks) else 1  # a new file needs no left side
-        yield "<colgroup>" + '<col class="number"><col>' * sides + "</colgroup>"
-        lexer = _lexer(excerpt)
-        for hunk in excerpt.hunks:
-            heading = escape(hunk.section) or "⋯"
-            yield f'<tr><td colspan="{2 * sides}" class="hunk">{heading}</td></tr>'
-            for row in _rows(hunk, lexer, numbered=excerpt.kind == "patch"):
-                cells = (
-                    f'<td class="number">{number}</td><td class="{kind}">{markup}</td>'
-                    for kind, number, markup in list(row)[-sides:]
-                )
-                yield f"<tr>{''.join(cells)}</tr>"
-        yield "</table></details>"
+    yield from (f"<p>{heading}: {escape(', '.join(paths))}</p>" for heading, paths in patch.reached)
+    yield from chain.from_iterable(map(_diff, patch.excerpts))
+
+
+def _diff(excerpt: Excerpt) -> Iterator[str]:
+    yield f'<details open class="{excerpt.kind}"><summary>{escape(excerpt.title)}</summary><table class="diff">'
+    sides = 2 if any(hunk.old for hunk in excerpt.hunks) else 1  # a new file needs no left side
+    yield "<colgroup>" + '<col class="number"><col>' * sides + "</colgroup>"
+    lexer = _lexer(excerpt)
+    for hunk in excerpt.hunks:
+        heading = escape(hunk.section) or "⋯"
+        yield f'<tr><td colspan="{2 * sides}" class="hunk">{heading}</td></tr>'
+        for row in _rows(hunk, lexer, numbered=excerpt.numbered):
+            cells = (
+                f'<td class="number">{number}</td><td class="{kind}">{markup}</td>'
+                for kind, number, markup in list(row)[-sides:]
+            )
+            yield f"<tr>{''.join(cells)}</tr>"
+    yield "</table></details>"
 
 
 def _lexer(excerpt: Excerpt) -> Lexer:

@@ -5,10 +5,12 @@ from typing import Any
 
 from forkq.patch import Hunk
 
+KERNEL_CHANGES = "Changes to the adapters and kernels that the patches reach"
+
 
 @dataclass
 class Excerpt:
-    """A diff to show. *kind* is ``patch``, ``interdiff`` (its lines are a patch's) or ``upstream``."""
+    """A diff to show. *kind* is ``patch``, ``interdiff`` (its lines are a patch's), ``upstream`` or ``kernel``."""
 
     kind: str
     path: str
@@ -22,9 +24,13 @@ class Excerpt:
         return f"How the patch changed in {self.path}" if self.kind == "interdiff" else self.path
 
     @property
+    def numbered(self) -> bool:
+        """Whether its line numbers are those of a real file."""
+        return self.kind in ("patch", "kernel")
+
+    @property
     def text(self) -> str:
-        """Only a patch's own hunks have numbers: elsewhere they are noise."""
-        if self.kind == "patch":
+        if self.numbered:
             return "".join(map(str, self.hunks))
         return "".join(f"@@ {hunk.section}".rstrip() + "\n" + str(hunk).partition("\n")[2] for hunk in self.hunks)
 
@@ -40,7 +46,10 @@ class FileSummary:
 
 @dataclass
 class PatchReview:
-    """*status* is None without ``--against``; else added, removed, changed or unchanged."""
+    """*status* is None without ``--against``; else added, removed, changed or unchanged. It is about the patch alone.
+
+    *kernels* are the adapters and kernels that it reaches, by their path in the queue.
+    """
 
     name: str
     summary: str
@@ -49,6 +58,8 @@ class PatchReview:
     excerpts: list[Excerpt]
     status: str | None = None
     notes: list[str] = field(default_factory=list)
+    kernels: list[str] = field(default_factory=list)
+    changed_kernels: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> str:
@@ -57,7 +68,15 @@ class PatchReview:
     @property
     def verdict(self) -> str:
         marked = any(excerpt.kind == "upstream" for excerpt in self.excerpts)
-        return (self.status or "") + (", upstream changed its functions" if marked else "")
+        remarks = [", upstream changed its functions"] * marked + [", its kernels changed"] * bool(self.changed_kernels)
+        return "".join([self.status or "", *remarks])
+
+    @property
+    def reached(self) -> list[tuple[str, list[str]]]:
+        """The paths of its adapters and of its kernels, each under a heading."""
+        adapters = [path for path in self.kernels if path.startswith("kernels/adapters/")]
+        groups = {"Adapters": adapters, "Kernels": [path for path in self.kernels if path not in adapters]}
+        return [(heading, paths) for heading, paths in groups.items() if paths]
 
 
 @dataclass
@@ -66,6 +85,7 @@ class Review:
     patches: list[PatchReview]
     against: str | None = None
     notes: list[str] = field(default_factory=list)
+    kernel_changes: list[Excerpt] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -84,4 +104,4 @@ class Review:
             vars(patch) | {"files": list(map(vars, patch.files)), "excerpts": list(map(excerpt, patch.excerpts))}
             for patch in self.patches
         ]
-        return {"series": self.series, "against": self.against, "notes": self.notes, "patches": patches}
+        return vars(self) | {"patches": patches, "kernel_changes": list(map(excerpt, self.kernel_changes))}

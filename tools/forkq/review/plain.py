@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from forkq.base.errors import count
-from forkq.review.model import Review
+from forkq.review.model import KERNEL_CHANGES, Excerpt, Review
 
 
 def as_text(review: Review) -> str:
@@ -25,9 +25,15 @@ def _text(review: Review) -> Iterator[str]:
         yield from (f"  {note}" for note in patch.notes)
         for file in patch.files:
             yield f"  {file.path} ({file.change}, +{file.added} -{file.removed}) {', '.join(file.functions)}".rstrip()
-        for excerpt in patch.excerpts:
-            yield f"\n  {excerpt.title}"
-            yield textwrap.indent(excerpt.text.removesuffix("\n"), "    ")
+        yield from (f"  {heading}: {', '.join(paths)}" for heading, paths in patch.reached)
+        yield from map(_text_excerpt, patch.excerpts)
+    if review.kernel_changes:
+        yield f"\n{KERNEL_CHANGES}"
+        yield from map(_text_excerpt, review.kernel_changes)
+
+
+def _text_excerpt(excerpt: Excerpt) -> str:
+    return f"\n  {excerpt.title}\n" + textwrap.indent(excerpt.text.removesuffix("\n"), "    ")
 
 
 def as_markdown(review: Review) -> str:
@@ -50,11 +56,18 @@ def _markdown(review: Review) -> Iterator[str]:
         for file in patch.files:
             functions = ", ".join(map(_code, file.functions))
             yield f"| {_code(file.path)} | {file.change}, +{file.added} -{file.removed} | {functions} |"
-        for excerpt in patch.excerpts:
-            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", excerpt.text))])
-            opened = " open" if excerpt.kind == "interdiff" else ""
-            yield f"\n<details{opened}><summary>{html.escape(excerpt.title)}</summary>\n"
-            yield f"{fence}diff\n{excerpt.text}{fence}\n\n</details>"
+        yield from (f"\n{heading}: {', '.join(map(_code, paths))}" for heading, paths in patch.reached)
+        yield from map(_markdown_excerpt, patch.excerpts)
+    if review.kernel_changes:
+        yield f"\n### {KERNEL_CHANGES}"
+        yield from map(_markdown_excerpt, review.kernel_changes)
+
+
+def _markdown_excerpt(excerpt: Excerpt) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", excerpt.text))])
+    opened = " open" if excerpt.kind in ("interdiff", "kernel") else ""
+    summary = f"<summary>{html.escape(excerpt.title)}</summary>"
+    return f"\n<details{opened}>{summary}\n\n{fence}diff\n{excerpt.text}{fence}\n\n</details>"
 
 
 def _escaped(text: str) -> str:

@@ -76,8 +76,7 @@ class Classes:
     def _definitions(self, names: Iterable[str]) -> Iterator[tuple[str, ast.ClassDef, str]]:
         for name in names:
             for path in self.paths.get(name, ()):
-                file = self._modules.tree[path]
-                module = syntax.parse(file.data)
+                file, module = self._modules.tree[path], self._modules.parsed(path)
                 for _, node in syntax.definitions(module) if module else ():
                     if isinstance(node, ast.ClassDef) and node.name == name:
                         yield path, node, "".join(file.lines[node.lineno - 1 : node.end_lineno])

@@ -28,6 +28,7 @@ class Modules:
         self.tree = tree
         self.prefix = prefix
         self.built = built
+        self._parsed: dict[str, ast.Module | None] = {}
         self._bindings: dict[str, dict[str, list[ast.AST]]] = {}
 
     @cached_property
@@ -72,9 +73,15 @@ class Modules:
         package = path.removeprefix(self.prefix).split("/")[: -statement.level] if statement.level else []
         return ".".join([*package, *filter(None, [statement.module])])
 
+    def parsed(self, path: str) -> ast.Module | None:
+        """Always the same tree for one path, so that its nodes can be compared with those of ``bindings``."""
+        if path not in self._parsed:
+            self._parsed[path] = syntax.parse(self.tree[path].data)
+        return self._parsed[path]
+
     def bindings(self, path: str) -> dict[str, list[ast.AST]]:
         if path not in self._bindings:
-            module = syntax.parse(self.tree[path].data)
+            module = self.parsed(path)
             self._bindings[path] = syntax.bindings(module) if module else {}
         return self._bindings[path]
 
@@ -87,7 +94,7 @@ class Modules:
         data = self.tree[path].data
         if _defines(data, name) or name in _rebound(data) or _is_dynamic(data):
             return True
-        if not (parsed := syntax.parse(data)):
+        if not (parsed := self.parsed(path)):
             return True
         bound = self.bindings(path)
         hidden = (

@@ -18,7 +18,7 @@ _LEAVES = (ast.Name, ast.Constant, ast.expr_context, ast.operator, ast.cmpop, as
 
 
 def check_references(modules: Modules, path: str, lines: Iterable[int]) -> list[Finding]:
-    module = syntax.parse(modules.tree[path].data)
+    module = modules.parsed(path)
     return list(_Walker(modules, path, sorted(lines)).walk(module, ())) if module else []
 
 

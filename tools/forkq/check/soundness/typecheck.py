@@ -147,7 +147,7 @@ class _TypeCheck:
 
     def _around(self, diagnostic: Diagnostic) -> list[ast.AST]:
         """The nodes that span the diagnostic's line, the outermost first."""
-        module = syntax.parse(self.modules.tree[diagnostic.path].data)
+        module = self.modules.parsed(diagnostic.path)
         nodes: list[ast.AST] = [module] if module else []
         for node in nodes:  # the list grows
             nodes += (
