@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from forkq import __version__
+from forkq.base import limits
 from forkq.commands import COMMANDS
 from forkq.commands.common import Session
 
@@ -45,8 +46,8 @@ def forkq(context: click.Context, folder: Path | None) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    gc.disable()  # syntax trees are many small objects: collecting them doubles the time to parse
-    sys.setrecursionlimit(10_000)  # a long `elif` chain is a deep syntax tree
+    gc.disable()  # syntax trees are many small objects: collecting them slows parsing down
+    sys.setrecursionlimit(limits.RECURSION)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -55,4 +56,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except SystemExit as end:
         with suppress(OSError):
             sys.stdout.flush()
-        os._exit(int(end.code or 0))  # freeing them one by one would add a tenth to the time
+        os._exit(int(end.code or 0))  # skips freeing every syntax tree, which is slow

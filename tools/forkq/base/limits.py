@@ -12,6 +12,7 @@ PATCHES = 10_000  # in one series
 MEMBER_BYTES = 2048 * MIB  # one file of an archive, unpacked
 ARCHIVE_BYTES = 8192 * MIB  # a download, or an archive unpacked; vLLM's wheel unpacks to under 1 GiB
 MEMBERS = 500_000  # files in one archive
+RECURSION = 10_000  # for Python itself: a long `elif` chain is a deep syntax tree
 
 
 def enforce(what: str, size: int, limit: int) -> None:
