@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-NEEDED = ("click", "packaging", "platformdirs", "ruff", "tomli_w", "unearth")
+NEEDED = ("click", "git", "packaging", "platformdirs", "ruff", "tomli_w", "ty", "unearth")
 
 
 def main() -> None:

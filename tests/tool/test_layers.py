@@ -116,7 +116,7 @@ def test_git_is_run_in_one_place_and_only_commands_know_the_command_line():
 def test_help_loads_none_of_the_library():
     script = "import sys, forkq.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert tops(loaded).isdisjoint({"packaging", "rich", "unearth", "pygments"})
+    assert tops(loaded).isdisjoint({"packaging", "rich", "unearth", "pygments", "git", "ty"})
 
 
 @pytest.mark.parametrize("name", forkq.commands)

@@ -1,8 +1,10 @@
-"""The one place that runs git: in bytes, and apart from the user's configuration."""
+"""The one place that runs git, through GitPython: in bytes, and apart from the user's configuration."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,22 +60,24 @@ class Repository:
 
     def call(self, *arguments: str, stdin: bytes = b"", as_user: bool = False) -> subprocess.CompletedProcess[bytes]:
         """Run git. Only *as_user* does it see the user's settings, which fetching needs for credentials."""
-        if as_user:
-            environment = {key: value for key, value in os.environ.items() if key not in _LOCATION}
-        else:
-            environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")} | _ISOLATION
+        if not shutil.which("git"):
+            raise ForkqError("this command needs git, which is not on the PATH", "Install git.")
         settings = [word for key, value in _SETTINGS.items() for word in ("-c", f"{key}={value}")]
         command = ["git", "-C", str(self.folder), "--literal-pathspecs", *settings, *arguments]
-        try:
-            return subprocess.run(command, input=stdin, capture_output=True, env=environment | {"LC_ALL": "C"})
-        except FileNotFoundError:
-            raise ForkqError("this command needs git, which is not on the PATH", "Install git.") from None
+        with _environment((*_LOCATION, "GIT_PYTHON_"), {}) if as_user else _environment(("GIT_",), _ISOLATION):
+            try:
+                from git import Git  # importing it runs git, so commands that need none must not get here
+            except ImportError as error:
+                raise ForkqError(f"git cannot be used: {error}", "Check that `git version` works.") from None
+            process = Git().execute(command, istream=subprocess.PIPE, as_process=True)
+        output, errors = process.communicate(stdin)
+        return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
     def run(self, *arguments: str, stdin: bytes = b"", as_user: bool = False) -> bytes:
         result = self.call(*arguments, stdin=stdin, as_user=as_user)
         if result.returncode:
             reason = redact(decode(result.stderr).strip())
-            raise ForkqError(f"git {arguments[0]} failed in {self.folder}: {reason}", "Mend that, and try again.")
+            raise ForkqError(f"git {arguments[0]} failed in {self.folder}: {reason}", "Fix that, and try again.")
         return result.stdout
 
     def _words(self, *arguments: str) -> list[str]:
@@ -200,6 +204,22 @@ class Repository:
         words = self._words("config", "--blob", f"{commit}:.gitmodules", "--list", "-z")
         settings = {key: value for key, _, value in (word.partition("\n") for word in words)}
         return {path: settings.get(f"{key[:-5]}.url", "") for key, path in settings.items() if key.endswith(".path")}
+
+
+@contextmanager
+def _environment(prefixes: tuple[str, ...], added: Mapping[str, str]) -> Iterator[None]:
+    """For a moment, hide the variables that start with *prefixes*, and set *added*.
+
+    GitPython hands the whole of ``os.environ`` to git, also when it is imported, and has no way to remove a variable.
+    """
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(prefixes)}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+        os.environ.update(hidden)
 
 
 def _data(data: bytes) -> list[bytes]:
