@@ -4,6 +4,8 @@ import zipfile
 import pytest
 from hypothesis import settings
 
+from forkq import patch
+from tests.tool.second_reader import assert_unidiff_agrees
 from tests.tool.support import ROOT, User, make_wheel
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -21,6 +23,19 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("FORKQ_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def second_reader(monkeypatch):
+    """Every diff that forkq writes in a test's process must mean the same to unidiff."""
+    write = patch._write_edit
+
+    def checked(edit):
+        text = write(edit)
+        assert_unidiff_agrees(text, edit.before, edit.after)
+        return text
+
+    monkeypatch.setattr(patch, "_write_edit", checked)
 
 
 @pytest.fixture
