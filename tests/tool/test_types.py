@@ -145,7 +145,7 @@ def test_working_code_raises_no_alarm(user):
     ("added", "kind", "subject"),
     [
         ("runner.capture()", "member", "capture"),
-        ("runner.run(stream=1)", "call", "run: unknown-argument `stream`"),
+        ("runner.run(stream=1)", "call", "run: it takes no argument `stream`"),
         ("grill(1, fan=True)", "call", "grill: it takes no argument `fan`"),
         ("wait()", "type", "unused-coroutine: is not awaited"),
         ("a, b, c = pair()", "type", "invalid-assignment: values to unpack"),
@@ -160,6 +160,12 @@ def test_a_doubtful_fault_is_a_finding_for_refresh_to_compare(user, added, kind,
     checked = check_series(Queue(patched(user, added).root).series("demo/1.0"))
     findings = examine(checked.stack, checked.kernels, types=True)
     assert [(finding.kind, finding.subject, finding.certain) for finding in findings] == [(kind, subject, False)]
+
+
+def test_supplying_one_of_the_arguments_that_upstream_forgot_is_no_fault(user):
+    stock = "from dataclasses import dataclass\n@dataclass\nclass Box:\n    a: int\n    b: int\ndef f():\n    Box()\n"
+    user.pin(files=LIBRARY | {"demo/core.py": stock}).change("p", stock.replace("Box()", "Box(a=1)"), stock)
+    assert problems(user, 0) == []
 
 
 def test_a_caller_in_a_file_that_no_patch_touches(user):

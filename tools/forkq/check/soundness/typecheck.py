@@ -20,13 +20,13 @@ from forkq.check.soundness.ty_runner import Diagnostic, run_ty
 from forkq.upstream import Upstream
 
 _ATTRIBUTE_RULES = ("missing-attribute", "missing-union-attribute")
-_CALL_RULES = (
-    "unknown-argument",
-    "missing-argument",
-    "too-many-positional-arguments",
-    "parameter-already-assigned",
-    "positional-only-parameter-as-kwarg",
-)
+_CALL_RULES = {
+    "unknown-argument": "it takes no argument {}",
+    "missing-argument": "the argument {} is missing",
+    "too-many-positional-arguments": "it takes fewer positional arguments",
+    "parameter-already-assigned": "{} is given twice",
+    "positional-only-parameter-as-kwarg": "it takes {} only by position",
+}
 # Rules that are never certain, each with the part of its message or notes that marks an exception at run time.
 _OTHER_RULES = {
     "abstract-class-instantiation": r"Cannot instantiate",
@@ -62,8 +62,7 @@ class _TypeCheck:
         self._package = upstream.pin.package_path
         self._diagnostics: dict[Finding, Diagnostic] = {}
         for diagnostic in run_ty(upstream, changes, paths, [*_ATTRIBUTE_RULES, *_CALL_RULES, *_OTHER_RULES]):
-            if finding := self._describe(diagnostic):
-                self._diagnostics[finding] = diagnostic
+            self._diagnostics |= dict.fromkeys(self._describe(diagnostic), diagnostic)
 
     @cached_property
     def classes(self) -> Classes:
@@ -86,22 +85,25 @@ class _TypeCheck:
         homes = self.modules.homes(provider, near=finding.path)
         return replace(finding, certain=certain, depends_on=homes[0] if homes else None)
 
-    def _describe(self, diagnostic: Diagnostic) -> Finding | None:
+    def _describe(self, diagnostic: Diagnostic) -> Iterator[Finding]:
         finding = Finding("type", "", diagnostic.path, diagnostic.line, diagnostic.message, certain=False)
         if diagnostic.rule in _ATTRIBUTE_RULES:
             name, owners = self._missing_member(diagnostic)
-            message = f"{' or '.join(sorted(owners))} has no attribute {name}"
-            return replace(finding, kind="member", subject=name, message=message) if owners else None
-        if diagnostic.rule in _CALL_RULES and (call := self._call_at(diagnostic)):
-            argument = re.findall(r"(?:Argument |parameters? |\()(`\w+`)", diagnostic.message)
-            subject = " ".join([f"{_called(call)}:", diagnostic.rule, *argument])
-            message = f"the call of {ast.unparse(call.func)} does not fit its definition: {diagnostic.message}"
-            return replace(finding, kind="call", subject=subject, line=call.lineno, message=message)
-        if pattern := _OTHER_RULES.get(diagnostic.rule):
+            if owners:
+                message = f"{' or '.join(sorted(owners))} has no attribute {name}"
+                yield replace(finding, kind="member", subject=name, message=message)
+        elif diagnostic.rule in _CALL_RULES and (call := self._call_at(diagnostic)):
+            # One finding for each argument: upstream's own call may lack some of those that ty lists.
+            about = re.split(r" (?:of|to) (?:function|bound method|class|`)", diagnostic.message)[0]
+            for argument in re.findall(r"`\w+`", about) or [""]:
+                misfit = _CALL_RULES[diagnostic.rule].format(argument)
+                message = f"the call of {ast.unparse(call.func)} does not fit its definition: {misfit}"
+                subject = f"{_called(call)}: {misfit}"
+                yield replace(finding, kind="call", subject=subject, line=call.lineno, message=message)
+        elif pattern := _OTHER_RULES.get(diagnostic.rule):
             message = "; ".join([diagnostic.message, *(note for note in diagnostic.notes if re.search(pattern, note))])
             if match := re.search(pattern, message):
-                return replace(finding, subject=f"{diagnostic.rule}: {match[0].strip()}", message=message)
-        return None
+                yield replace(finding, subject=f"{diagnostic.rule}: {match[0].strip()}", message=message)
 
     def _missing_member(self, diagnostic: Diagnostic) -> tuple[str, set[str]]:
         """The member's name and the classes that lack it; no classes if the object may be of one that has it.
