@@ -1,6 +1,7 @@
 # Every target sets up what it needs, given Python 3.11+, make and git.
 PYTHON ?= python3
 TOOL := .venv
+TEST := .venv-test
 DEV := .venv-dev
 ENGINE := .venv-engine
 FORKQ_COMMAND := $(TOOL)/bin/forkq
@@ -8,7 +9,7 @@ NEWEST_VLLM = $(shell ls series/vllm | sort -V | tail -n 1)
 BENCH ?= int8_head int8_head_engine main_proj wo_projection exl3
 
 .DEFAULT_GOAL := help
-.PHONY: help wheels check refresh test test-engine test-release lint bench bench-gpu
+.PHONY: help wheels check refresh test test-tool test-kernels test-engine test-release lint bench bench-gpu
 
 help: ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-13s %s\n", $$1, $$2 }'
@@ -24,6 +25,12 @@ refresh: $(TOOL)/.ready ## Carry a series to another release (FROM=vllm/0.35.0 T
 
 test: $(DEV)/.ready ## Test the tool and the kernels; needs no engine
 	$(DEV)/bin/pytest $(ARGS)
+
+test-tool: $(TEST)/.ready ## Test the tool alone; needs no torch
+	$(TEST)/bin/pytest tests/tool $(ARGS)
+
+test-kernels: $(DEV)/.ready ## Test the kernels alone
+	$(DEV)/bin/pytest tests/kernels $(ARGS)
 
 test-engine: $(DEV)/.ready $(ENGINE)/.ready ## Test the patches in the real engines, from the built wheels
 	$(DEV)/bin/pytest tests/engine $(ARGS)
@@ -56,6 +63,11 @@ endif
 $(TOOL)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(TOOL)
 	$(TOOL)/bin/pip install --quiet --editable .
+	touch $@
+
+$(TEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(TEST)
+	$(TEST)/bin/pip install --quiet --editable '.[test]'
 	touch $@
 
 $(DEV)/.ready: pyproject.toml

@@ -17,5 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+          cache: pip
       - run: pip install .
-      - run: .ci/dry-run >> "$GITHUB_STEP_SUMMARY"
+      - run: .ci/dry-run | tee -a "$GITHUB_STEP_SUMMARY"
+        shell: bash # which sets pipefail, so the step fails when the dry run does
