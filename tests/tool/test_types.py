@@ -130,7 +130,7 @@ def test_a_certain_fault_fails_check(user, added, message):
 def test_working_code_raises_no_alarm(user):
     lines = [
         "runner.capture(), runner.run(stream=1), either.run(threads=2), config.draft.dtype",
-        "config.tagged, Options(a=1).a, Layer().weight, Pan(size=1), Pan(1).evolve, grill(1, device=0)",
+        "config.tagged, Options(a=1).a, Layer(1)(2), Layer().weight, Pan(size=1), Pan(1).evolve, grill(1, device=0)",
         "config.fresh = 1",
         "hasattr(config, 'maybe') and config.model.maybe",
         "config.plugin  # type: ignore[attr-defined]",
@@ -147,6 +147,7 @@ def test_working_code_raises_no_alarm(user):
         ("runner.capture()", "member", "capture"),
         ("runner.run(stream=1)", "call", "run: it takes no argument `stream`"),
         ("grill(1, fan=True)", "call", "grill: it takes no argument `fan`"),
+        ("Layer().scale", "member", "scale"),
         ("wait()", "type", "unused-coroutine: is not awaited"),
         ("a, b, c = pair()", "type", "invalid-assignment: values to unpack"),
         (
@@ -160,6 +161,12 @@ def test_a_doubtful_fault_is_a_finding_for_refresh_to_compare(user, added, kind,
     checked = check_series(Queue(patched(user, added).root).series("demo/1.0"))
     findings = examine(checked.stack, checked.kernels, types=True)
     assert [(finding.kind, finding.subject, finding.certain) for finding in findings] == [(kind, subject, False)]
+
+
+def test_what_torch_modules_have_or_get_registered_is_no_finding(user):
+    patched(user, "Layer().register_buffer('scale', 1), Layer().scale, Layer().training")
+    checked = check_series(Queue(user.root).series("demo/1.0"))
+    assert examine(checked.stack, checked.kernels, types=True) == []
 
 
 def test_supplying_one_of_the_arguments_that_upstream_forgot_is_no_fault(user):

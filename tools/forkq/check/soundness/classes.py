@@ -25,6 +25,7 @@ class Classes:
     def __init__(self, modules: Modules, package: str) -> None:
         self._modules = modules
         self._sources = {path: data for path, data in modules.sources.items() if path.startswith(f"{package}/")}
+        self._set_from_outside: dict[str, bool] = {}
         self.paths: dict[str, list[str]] = defaultdict(list)
         self._bases: dict[str, set[str]] = defaultdict(set)
         for path, data in self._sources.items():
@@ -52,13 +53,19 @@ class Classes:
         """Whether no instance of *owner*, for which the type checker finds no *member*, can have one."""
         relatives = self.relatives(owner)
         foreign_mixins = relatives - self.ancestors([owner]) - self.paths.keys() - _PLAIN_BASES
-        if foreign_mixins or "Protocol" in self._bases[owner] or self._is_set_from_outside(member):
+        if foreign_mixins or "Protocol" in self._bases[owner] or "Module" in relatives:
+            return False
+        if self._is_set_from_outside(member):
             return False
         pattern = re.compile(rf"\b(def|class) {member}\b|(^ *|self\.){member} *[:=,]|[\"']{member}[\"']", re.MULTILINE)
         return not any(
             pattern.search(text) or re.search(_COMPUTED_ATTRIBUTES, text) or self._has_foreign_decorator(path, node)
             for path, node, text in self._definitions(relatives)
         )
+
+    def may_be_registered(self, owner: str, member: str) -> bool:
+        """Whether *owner* is a torch module, and some code adds a *member* to objects, as quantization methods do."""
+        return "Module" in self.ancestors([owner]) and self._is_set_from_outside(member)
 
     def is_only_definition(self, owner: str, method: str) -> bool:
         """Whether every instance of *owner* runs the *method* that the type checker found."""
@@ -82,9 +89,13 @@ class Classes:
                         yield path, node, "".join(file.lines[node.lineno - 1 : node.end_lineno])
 
     def _is_set_from_outside(self, member: str) -> bool:
-        word = encode(member)
-        setting = re.compile(rb"(?<!\bself)\.%s *(:[^=\n]+)?=[^=]|setattr(__)?\([^,]+,\s*[\"']%s[\"']" % (word, word))
-        return any(word in data and setting.search(data) for data in self._sources.values())
+        if member not in self._set_from_outside:
+            word = encode(member)
+            assigned = re.compile(rb"\.%s(?<!\bself\.%s) *(:[^=\n]+)?=[^=]" % (word, word))
+            by_name = re.compile(rb"(setattr(__)?\([^,]+,|register_(parameter|buffer)\()\s*[\"']%s[\"']" % word)
+            mentions = (data for data in self._sources.values() if word in data)
+            self._set_from_outside[member] = any(assigned.search(data) or by_name.search(data) for data in mentions)
+        return self._set_from_outside[member]
 
     def _has_foreign_decorator(self, path: str, node: ast.ClassDef) -> bool:
         for decorator in node.decorator_list:

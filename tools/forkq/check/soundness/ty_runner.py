@@ -14,13 +14,29 @@ import tomli_w
 from ty import find_ty_bin
 
 from forkq.base.errors import ForkqError
-from forkq.base.text import decode
+from forkq.base.text import decode, encode
 from forkq.base.transaction import locked
-from forkq.base.tree import File, parents
+from forkq.base.tree import File, parents, write_file
 from forkq.upstream import Upstream, cache
 from forkq.upstream.archive import ZipTree
 
 _PYTHON = "3.13"
+# A class with an unknown base may have any attribute, and most of an engine's classes derive from torch.nn.Module.
+# These stubs make that one base known.
+_MODULE_MEMBERS = """
+    __init__ __call__ _apply _buffers _modules _parameters add_module apply bfloat16 buffers children compile cpu cuda
+    eval float forward get_buffer get_parameter get_submodule half load_state_dict modules named_buffers named_children
+    named_modules named_parameters parameters register_buffer register_forward_hook register_forward_pre_hook
+    register_load_state_dict_post_hook register_load_state_dict_pre_hook register_module register_parameter
+    register_state_dict_post_hook register_state_dict_pre_hook requires_grad_ set_submodule state_dict to to_empty
+    train training
+"""
+_ANYTHING = "from typing import Any\ndef __getattr__(name: str) -> Any: ...\n"
+_STUBS = {
+    "torch/__init__.pyi": f"{_ANYTHING}from . import nn as nn\n",
+    "torch/nn/__init__.pyi": f"{_ANYTHING}class Module:\n"
+    + "".join(f"    {n}: Any\n" for n in _MODULE_MEMBERS.split()),
+}
 _HEADING = re.compile(r"^(?:error|warning)\[([\w-]+)\]: (.*)\n *--> (.+):(\d+):(\d+)$", re.MULTILINE)
 
 
@@ -41,7 +57,7 @@ def run_ty(
 ) -> list[Diagnostic]:
     """What *rules* find in the files *paths* of *upstream* with *changes* on top.
 
-    The checker sees an empty environment, so whatever comes from torch or another package has an unknown type.
+    The checker sees no installed package, so whatever comes from one has an unknown type.
     """
     if not paths:
         return []
@@ -57,7 +73,8 @@ def run_ty(
     }
     with tempfile.TemporaryDirectory(prefix="forkq-") as folder:
         scratch = Path(folder).resolve()
-        (scratch / f"environment/lib/python{_PYTHON}/site-packages").mkdir(parents=True)
+        for path, stub in _STUBS.items():
+            write_file(scratch / f"environment/lib/python{_PYTHON}/site-packages" / path, File(encode(stub)))
         (scratch / "ty.toml").write_text(tomli_w.dumps(settings))
         _lay_over(_unpacked(upstream, scratch / "upstream"), changes, scratch / "tree")
         options = ["--config-file=../ty.toml", "--output-format=full", "--color=never", "--exit-zero"]

@@ -41,17 +41,18 @@ _OTHER_RULES = {
 _MISSING = re.compile(r"(?:Object of type|Class) `(?P<types>.+)` has no attribute `(?P<name>\w+)`")
 _MISSING_IN_UNION = re.compile(r"Attribute `(?P<name>\w+)` is not defined on (?P<types>.+) in union `(?P<union>.+)`")
 _METHOD = re.compile(r"`(\w+)\.(\w+)`")
-_UNINFORMATIVE = {"None", "Unknown", "Any", "object"}
+_UNINFORMATIVE = {"None", "Unknown", "Any", "object", "Module"}
 
 
 def check_types(upstream: Upstream, changes: Changes, edits: Sequence[Edit]) -> Iterator[Finding]:
     """The findings in the files of *edits* that upstream's own files lack. *changes* are all that differs from it."""
-    edits = [edit for edit in edits if edit.path.startswith(upstream.pin.source_prefix)]
+    edits = [edit for edit in edits if edit.path.startswith(upstream.pin.package_path)]
     patched = _TypeCheck(upstream, changes, [edit.path for edit in edits])
     suspects = [edit for edit in edits if patched.findings_in(edit.path)]
     stock = _TypeCheck(upstream, {}, [edit.source for edit in suspects if edit.source in upstream.tree])
     for edit in suspects:
-        yield from map(patched.assess, beyond(stock.findings_in(edit.source), patched.findings_in(edit.path), edit))
+        new = beyond(stock.findings_in(edit.source), patched.findings_in(edit.path), edit)
+        yield from filter(None, map(patched.assess, new))
 
 
 class _TypeCheck:
@@ -72,10 +73,13 @@ class _TypeCheck:
         """They are not certain until they are assessed, which reads the whole tree."""
         return [finding for finding in self._diagnostics if finding.path == path]
 
-    def assess(self, finding: Finding) -> Finding:
+    def assess(self, finding: Finding) -> Finding | None:
+        """*finding* with its certainty and the module that it depends on; None if it is most likely no fault."""
         diagnostic = self._diagnostics[finding]
         if finding.kind == "member":
             name, owners = self._missing_member(diagnostic)
+            if any(self.classes.may_be_registered(owner, name) for owner in owners):
+                return None
             certain, provider = self._is_certainly_missing(diagnostic, name, owners), min(owners)
         elif finding.kind == "call" and (call := self._call_at(diagnostic)):
             method = _METHOD.search(diagnostic.message)
