@@ -11,7 +11,7 @@ from forkq.base.tree import File
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 
-_CACHED_LINES = 60_000  # a syntax tree takes about a kilobyte for each line
+_CACHED_LINES = 30_000  # a syntax tree takes one to three kilobytes for each line
 _trees: dict[bytes, tuple[ast.Module | None, int]] = {}  # with its number of lines; the last one used comes last
 
 
@@ -19,9 +19,9 @@ def parse(source: bytes) -> ast.Module | None:
     """The syntax tree, which callers share and must not change; None if *source* is not Python."""
     if not (entry := _trees.pop(source, None)):
         entry = _parse(source), source.count(b"\n") + 1
-        room = _CACHED_LINES - entry[1] - sum(lines for _, lines in _trees.values())
-        while room < 0 and _trees:
-            room += _trees.pop(next(iter(_trees)))[1]
+        spare = _CACHED_LINES - entry[1] - sum(lines for _, lines in _trees.values())
+        while spare < 0 and _trees:
+            spare += _trees.pop(next(iter(_trees)))[1]
     _trees[source] = entry
     return entry[0]
 
