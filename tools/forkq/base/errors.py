@@ -1,4 +1,4 @@
-"""The one exception, and the problems that validation gathers."""
+"""The tool's only exception type, and the problems that validation collects."""
 
 import re
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ class Problem:
 class ForkqError(Exception):
     """Input was refused. *message* names the cause and *hint* the next step."""
 
-    status = 1  # of the command
+    status = 1  # the command's exit status
 
     def __init__(self, message: str, hint: str | None = None, problems: Iterable[Problem] = ()) -> None:
         super().__init__(message)

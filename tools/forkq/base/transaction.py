@@ -127,7 +127,7 @@ def _recover(root: Path, *, own: bool = True) -> None:
             journal = json.loads((root / name).read_bytes())
         except ValueError:  # killed while writing it, before anything else
             journal = {"folders": [], "files": {}, "prune": False}
-        if not own and not _stays_home(root, journal):
+        if not own and not _stays_inside(root, journal):
             raise ForkqError(f"{root / name} is not a journal that forkq wrote here", "Remove it.")
         if name == COMMITTED and _is_current(root, journal):
             _finish(root, journal)
@@ -136,8 +136,8 @@ def _recover(root: Path, *, own: bool = True) -> None:
         (root / name).unlink()
 
 
-def _stays_home(root: Path, journal: Any) -> bool:
-    """A journal may arrive in a clone. Beyond *root*, ours reach only a checkout or an editable's dist-info."""
+def _stays_inside(root: Path, journal: Any) -> bool:
+    """Whether *journal*, which may have come with a clone, writes only in *root*, a checkout or a dist-info."""
     home = (root.parent if root.name == ".git" else root).resolve()
     try:
         folders = [(root / name).parent.resolve() for name in (*journal["folders"], *journal["files"].keys())]

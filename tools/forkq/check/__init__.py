@@ -1,4 +1,4 @@
-"""Everything that ``forkq check`` asks of a series. Wheels and installations are made from its result."""
+"""All the checks of a series. Wheels and installations are made from its result."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Checked:
     problems: list[Problem]
 
     def require(self) -> "Checked":
-        """Itself, if it passed."""
+        """Return this result, or raise if it has a problem that is not a warning."""
         if failed := failures(self.problems):
             raise ForkqError(f"{self.series.name}: {count(len(failed), 'problem')}", problems=failed)
         return self

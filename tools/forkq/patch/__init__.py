@@ -1,4 +1,4 @@
-"""What a patch is, and its one canonical spelling."""
+"""Patches, their files and hunks, and writing them in one canonical form."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -81,7 +81,7 @@ class FileDiff:
 
 @dataclass(frozen=True)
 class Patch:
-    """*plain* says that *text* means *files* as it stands: with ``-p1``, and not reversed."""
+    """*plain* says that the series applies *text* as it is: with ``-p1``, and not reversed."""
 
     name: str
     text: str

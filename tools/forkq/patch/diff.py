@@ -92,16 +92,19 @@ def _compare(a: Sequence[str], b: Sequence[str]) -> Sequence[Change]:
     result: list[Change] = []
     for index, change in enumerate(found):
         if change.a0 == change.a1 or change.b0 == change.b1:
-            room_above = change.a0 - (result[-1].a1 if result else 0)
-            room_below = (found[index + 1].a0 if index + 1 < len(found) else len(a)) - change.a1
+            free_above = change.a0 - (result[-1].a1 if result else 0)
+            free_below = (found[index + 1].a0 if index + 1 < len(found) else len(a)) - change.a1
             lines, start, end = (b, change.b0, change.b1) if change.a0 == change.a1 else (a, change.a0, change.a1)
-            up, down = slack(lines, start, end, room_above, room_below)
-            if result and up == room_above:
+            up, down = slack(lines, start, end, free_above, free_below)
+            if result and up == free_above:
                 shift = -up
-            elif index + 1 < len(found) and down == room_below:
+            elif index + 1 < len(found) and down == free_below:
                 shift = down
             else:
-                shift = min(range(down, -up - 1, -1), key=lambda s: _seam(lines, start + s) + _seam(lines, end + s))
+                shift = min(
+                    range(down, -up - 1, -1),
+                    key=lambda s: _boundary_cost(lines, start + s) + _boundary_cost(lines, end + s),
+                )
             change = Change(*(edge + shift for edge in change))
         if result and result[-1].a1 == change.a0:
             change = Change(result[-1].a0, change.a1, result.pop().b0, change.b1)
@@ -109,17 +112,17 @@ def _compare(a: Sequence[str], b: Sequence[str]) -> Sequence[Change]:
     return result
 
 
-def slack(lines: Sequence[str], start: int, end: int, room_above: int, room_below: int) -> tuple[int, int]:
+def slack(lines: Sequence[str], start: int, end: int, free_above: int, free_below: int) -> tuple[int, int]:
     """How far up and down the block ``start:end`` can slide and still mean the same."""
     up = down = 0
-    while up < room_above and lines[start - up - 1] == lines[end - up - 1]:
+    while up < free_above and lines[start - up - 1] == lines[end - up - 1]:
         up += 1
-    while down < room_below and lines[start + down] == lines[end + down]:
+    while down < free_below and lines[start + down] == lines[end + down]:
         down += 1
     return up, down
 
 
-def _seam(lines: Sequence[str], index: int) -> int:
+def _boundary_cost(lines: Sequence[str], index: int) -> int:
     """How bad a place *index* is for a block to start or end: best after a blank line, before shallow code."""
     following = next((line for line in lines[index : index + 3] if line.strip()), "")
     after_blank = index == 0 or not lines[index - 1].strip()

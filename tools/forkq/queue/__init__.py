@@ -134,7 +134,7 @@ class Queue:
 
 def _is_queue(folder: Path) -> bool:
     if (folder / COMMITTED).exists() or (folder / PREPARED).exists():
-        with locked(folder):  # a killed `init` may have made it one, or half of one
+        with locked(folder):  # taking the lock finishes or rolls back a killed `init`
             pass
     return (folder / "series").is_dir() and ((folder / "diffs").is_dir() or any(folder.glob("series/*/*/pin.toml")))
 
@@ -205,7 +205,7 @@ class Series:
         return hashlib.sha256(ascii(entries).encode()).hexdigest()
 
     def writes(self, names: Sequence[str], texts: Mapping[str, str], like: "Series | None" = None) -> Writes:
-        """What makes *names* the series, with new *texts* for some, and the comments of *like* or its own."""
+        """The writes that make *names* the series, with new *texts* for some. Comments come from *like*, or stay."""
         listed = set(self.listing.names)
         for name in texts.keys() - listed:
             if (self.patch_folder / name).exists():
@@ -220,7 +220,7 @@ class Series:
 
 
 def patch_name(words: str, taken: Collection[str] = (), otherwise: str = "") -> str:
-    """A file name for a patch, made from a summary or from another file's name: no number in front, and free."""
+    """A file name for a patch, made from a summary or from another file's name: unnumbered, and not taken."""
     stem = name = _slug(words) or _slug(otherwise) or "change"
     number = 0
     while f"{name}.patch" in taken:

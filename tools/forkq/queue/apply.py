@@ -1,4 +1,4 @@
-"""The one strict apply, in memory, that ``check``, ``wheels``, ``checkout`` and ``apply`` share."""
+"""The fuzz-free apply, in memory, that ``check``, ``wheels``, ``checkout`` and ``apply`` share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ class Stack:
     upstream: Upstream
     steps: list[Step] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    damaged: set[str] = field(default_factory=set)  # paths that lack a hunk
+    damaged: set[str] = field(default_factory=set)  # paths to which a hunk did not apply
 
     def __post_init__(self) -> None:
         self.tree = Overlay(self.upstream.tree)
@@ -69,7 +69,7 @@ class Stack:
         return trial
 
     def edits(self) -> list[Edit]:
-        """All its patches as one."""
+        """The combined edits of all its patches."""
         return edits_between(self.tree.base, self.tree.changes)
 
     def adopted(self, path: str, file: File | None) -> File | None:
@@ -81,7 +81,7 @@ class Stack:
         return self.push(read_patch(name, encode(text)))
 
     def require(self, what: str) -> "Stack":
-        """Itself, if every patch applied."""
+        """Return this stack, or raise if a patch did not apply."""
         if failed := failures(self.problems):
             raise ForkqError(f"{what}: {count(len(failed), 'problem')}", problems=failed)
         return self
@@ -108,12 +108,12 @@ class Stack:
         return None
 
     def _place(self, diff: FileDiff, lines: list[str], relocate: bool) -> tuple[tuple[Hunk, ...], list[Problem]]:
-        """The hunks that have a place, at that place; and the problems."""
+        """The hunks that match, numbered for where they match, and the problems of the others."""
         renumber = f"Run `forkq refresh {self.upstream.pin.name}` to renumber."
         problems = []
         found: list[tuple[Hunk, int]] = []
         growth = 0
-        lenient = relocate or diff.path in self.damaged  # there, offsets only echo the earlier problem
+        lenient = relocate or diff.path in self.damaged  # an earlier failed hunk explains any offset
         for number, (hunk, places) in enumerate(
             zip(diff.hunks, placement.candidates(lines, diff.hunks), strict=True), 1
         ):
@@ -158,7 +158,7 @@ def is_portable(hunk: Hunk, size: int) -> bool:
 
 
 def respell(old: Patch | None, preamble: str, stack: Stack, edits: Sequence[Edit]) -> str:
-    """The text of a patch that makes *edits* to *stack*: *old*, only renumbered, if that does; else canonical."""
+    """The text of a patch that makes *edits* to *stack*: *old* renumbered if that suffices, else written anew."""
     if old and old.plain:
         trial = stack.branch()
         step = trial.push(old, relocate=True)

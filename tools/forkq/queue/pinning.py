@@ -99,7 +99,7 @@ def _each_platform(pin: Pin, root: Path) -> list[Upstream]:
         platforms.add(platform)
         try:
             opened.append(open_upstream(pin, root, artifact))
-        except ForkqError as error:  # this machine's work does not depend on it
+        except ForkqError as error:  # it is for another platform, so go on without it
             print(f"warning: `apply` may not recognize {artifact.filename}: {error.message}", file=sys.stderr)
     return opened
 

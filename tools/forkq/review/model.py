@@ -1,4 +1,4 @@
-"""What a review says, before it is given a format."""
+"""The content of a review, independent of its output format."""
 
 from dataclasses import dataclass, field
 from typing import Any

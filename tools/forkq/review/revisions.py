@@ -12,7 +12,7 @@ from forkq.upstream.fetch import open_upstream
 
 
 def series_at(series: Series, revision: str) -> tuple[Stack | None, dict[str, File]]:
-    """The series and the kernels at *revision*. A series that is newer is compared with its upstream's newest then."""
+    """The series and the kernels at *revision*. If it did not exist yet, its upstream's newest series then."""
     git = Repository(series.queue.root)
     if not (commit := git.resolve(revision)):
         raise ForkqError(

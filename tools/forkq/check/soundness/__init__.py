@@ -1,6 +1,6 @@
-"""Whether patched Python can still work: it compiles, and its names, imports and calls lead somewhere.
+"""Whether patched Python can still work: it compiles, and its names, imports, attributes and calls resolve.
 
-Only what is certain is reported, and only what the patches brought: upstream's own faults are not theirs.
+Only faults that the patches introduce are reported, not those that upstream's own code has.
 """
 
 import re
@@ -57,7 +57,7 @@ def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None, *, 
             findings.append(Finding("syntax", error[1], edit.path, error[0], f"does not compile: {error[1]}"))
     findings += _new_name_findings(list(sound.values()))
     unreached = upstream.carrying(kernels).keys() - Reach(after, upstream.kernels_path).of_stack(stack).keys()
-    for path, lines in _suspect_lines(edits, sound, after, unreached).items():
+    for path, lines in _lines_to_check(edits, sound, after, unreached).items():
         if path not in skip:
             found = _new_reference_findings(before, after, path, sound[path].source if path in sound else path, lines)
             findings += (f for f in found if path not in unreached or KERNELS in (f.depends_on or KERNELS))
@@ -101,12 +101,12 @@ def _users_of_changed_methods(stack: Stack, modules: Modules) -> set[str]:
     return users
 
 
-def _suspect_lines(
+def _lines_to_check(
     edits: Iterable[Edit], sound: dict[str, Edit], modules: Modules, unreached: Container[str]
 ) -> dict[str, set[int]]:
     """The changed lines, and those that mention what the patches removed or gave other parameters."""
     suspects: dict[str, set[int]] = {}
-    reshaped: set[str] = set()
+    new_signatures: set[str] = set()
     removed: list[tuple[str, str]] = []
     for edit in edits:
         old, new = ((file or File(b"")).lines for file in (edit.before, edit.after))
@@ -128,9 +128,9 @@ def _suspect_lines(
         for name, node in syntax.definitions(module) if module else ():
             if isinstance(node, syntax.Function) and lines.intersection(range(node.lineno, node.body[0].lineno)):
                 called = name.removesuffix(".__init__").rpartition(".")[2]
-                reshaped.update([called] if called in known else [])  # only the patch calls a new one
-    for path in suspects if reshaped else ():
-        suspects[path].update(_mentions(modules.tree[path], [f"{name}(" for name in reshaped]))
+                new_signatures.update([called] if called in known else [])  # a new one has no old callers
+    for path in suspects if new_signatures else ():
+        suspects[path].update(_mentions(modules.tree[path], [f"{name}(" for name in new_signatures]))
     for stem, name in removed:
         for path, data in modules.sources.items():
             if encode(name) in data and encode(stem) in data:
@@ -179,7 +179,7 @@ def explain(findings: Iterable[Finding], stack: Stack, modules: Modules) -> list
             path = f"kernels/{finding.path.removeprefix(kernels)}"
             problems.append(replace(problem, patch=importers.get(finding.path), path=path))
         else:
-            patch, hunk = _culprit(finding, touching.get(finding.path, []), stack.steps)
+            patch, hunk = _blame(finding, touching.get(finding.path, []), stack.steps)
             problems.append(replace(problem, patch=patch, hunk=hunk))
     return problems
 
@@ -194,7 +194,7 @@ def _importers(stack: Stack, modules: Modules) -> dict[str, str]:
     return importers
 
 
-def _culprit(finding: Finding, touching: Sequence[Step], steps: Sequence[Step]) -> tuple[str | None, int | None]:
+def _blame(finding: Finding, touching: Sequence[Step], steps: Sequence[Step]) -> tuple[str | None, int | None]:
     """The patch and hunk that added the line; else the one that changed its subject; else the file's last."""
     for step in touching:
         for diff in (diff for diff in step.patch.files if diff.path == finding.path):

@@ -103,7 +103,7 @@ class Modules:
         if any(statement not in hidden for statement in bound.get(name, ())):
             return True
         if any(
-            not isinstance(node, ast.FunctionDef) or _may_serve(node, name, parsed)
+            not isinstance(node, ast.FunctionDef) or _getattr_may_return(node, name, parsed)
             for node in bound.get("__getattr__", ())
         ):
             return True
@@ -144,7 +144,7 @@ class Modules:
 
     @cached_property
     def sources(self) -> dict[str, bytes]:
-        """Every Python file. Unpacking them all takes about half a second, so only problems ask for it."""
+        """Every Python file. Unpacking them all is slow, so it is done only when something looks wrong."""
         return {
             path: self.tree[path].data for path in self.tree if path.endswith(".py") and path.startswith(self.prefix)
         }
@@ -160,7 +160,7 @@ class Modules:
 
 
 def _defines(data: bytes, name: str) -> bool:
-    """A quick look for a top-level definition, which spares parsing most modules."""
+    """Look for a top-level definition with a pattern, which avoids parsing most modules."""
     return encode(name) in _top_level_names(data)
 
 
@@ -188,8 +188,8 @@ def _inside(block: ast.stmt) -> Iterator[ast.stmt]:
     return syntax.statements(getattr(block, "body", []))
 
 
-def _may_serve(getter: ast.FunctionDef, name: str, module: ast.Module) -> bool:
-    """Whether a module's ``__getattr__`` may give *name*. One that looks in literal tables gives only their keys."""
+def _getattr_may_return(getter: ast.FunctionDef, name: str, module: ast.Module) -> bool:
+    """Whether a module's ``__getattr__`` may return *name*. A lookup in literal tables has only their keys."""
     if any(isinstance(node, ast.Constant) and node.value == name for node in ast.walk(module)):
         return True
     bound = syntax.bindings(module)

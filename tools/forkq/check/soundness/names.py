@@ -1,4 +1,4 @@
-"""Undefined and doubly defined names, found by ruff: it reads fifty large files in the time pyflakes needs for one."""
+"""Undefined and doubly defined names, found by ruff, which is quick even on an engine's largest files."""
 
 import ast
 import json

@@ -99,7 +99,7 @@ class _Walker:
         return None
 
     def module(self, node: ast.expr, around: tuple[ast.AST, ...]) -> str | None:
-        """The module that *node* is. Its name mostly shows that it is none, which spares following it."""
+        """The module that *node* refers to, if any. Most names are no module's name, and need not be resolved."""
         name = getattr(node, "id", None) or getattr(node, "attr", "")
         found = self.resolve(node, around) if name in self.modules.module_names or name in self.aliases else None
         return found if isinstance(found, str) else None

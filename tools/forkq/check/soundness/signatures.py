@@ -36,7 +36,7 @@ def callable_of(modules: Modules, symbol: Symbol) -> Callable | None:
 
 def method_of(modules: Modules, owner: Symbol, name: str, *, inherited: bool = False) -> Callable | None:
     """The method *name* of class *owner*, or with *inherited* of its base."""
-    for depth, symbol in enumerate(_lineage(modules, owner)):
+    for depth, symbol in enumerate(_ancestry(modules, owner)):
         if symbol is None or name.encode() in _assigned(modules.tree[symbol.path].data):
             return None
         if inherited and not depth:
@@ -60,7 +60,7 @@ def _assigned(source: bytes) -> set[bytes]:
     return set(re.findall(rb"\.(\w+) *(?::[^=\n]*)?=[^=]", source))
 
 
-def _lineage(modules: Modules, owner: Symbol) -> Iterator[Symbol | None]:
+def _ancestry(modules: Modules, owner: Symbol) -> Iterator[Symbol | None]:
     """*owner* and its ancestors, while there is one base. None stands for ancestors that are not certain."""
     for _ in range(20):
         yield owner
@@ -110,9 +110,9 @@ def _returned(function: ast.FunctionDef) -> ast.AST | None:
 
 
 def _dataclass(modules: Modules, owner: Symbol) -> Callable | None:
-    """A dataclass takes its fields by name; which of them it needs is left open."""
+    """The constructor of a dataclass. It accepts the names of the fields; all are treated as optional."""
     names: list[str] = []
-    for symbol in _lineage(modules, owner):
+    for symbol in _ancestry(modules, owner):
         if symbol is None or {"__init__", "__new__"} & syntax.bindings(symbol.node).keys():
             return None
         if not all(_DATACLASS.fullmatch(ast.unparse(decorator)) for decorator in symbol.node.decorator_list):
