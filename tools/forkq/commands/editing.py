@@ -5,8 +5,7 @@ from pathlib import Path
 
 import click
 
-from forkq.base.errors import ForkqError
-from forkq.commands.common import PATH, Session, command, notice, problems_json, shown
+from forkq.commands.common import PATH, REFUSED, Session, command, notice, problems_json, shown
 
 
 @command("checkout", "forkq checkout vllm/0.35.0")
@@ -56,13 +55,18 @@ def export(session: Session, name: str, folder: Path | None, force: bool) -> Non
 
 @command(
     "import",
-    "forkq import vllm/0.35.0 fix.patch patch_scheduler.py\ngit format-patch -3 --stdout | forkq import vllm -",
+    "forkq import vllm/0.35.0 fix.patch patch_scheduler.py mods/fix-rope/\n"
+    "forkq import vllm/0.35.0 --squash https://github.com/vllm-project/vllm/pull/12345\n"
+    "git format-patch -3 --stdout | forkq import vllm -",
 )
 @click.argument("name", metavar="SERIES")
-@click.argument("files", metavar="[FILE]...", nargs=-1)
+@click.argument("files", metavar="[FILE|DIR|URL]...", nargs=-1)
 @click.option("--name", "patch_name", metavar="NAME", help="The new patch's file name.")
 @click.option("--drop-native", is_flag=True, help="Leave out compiled sources, build and requirement files.")
 @click.option("--site", type=PATH, metavar="DIR", help="Capture an edited installation instead of files.")
+@click.option("--overlay", type=PATH, metavar="DIR", help="Take a folder of whole replacement files.")
+@click.option("--squash", is_flag=True, help="Make one patch of all the commits and files.")
+@click.option("--keep-going", is_flag=True, help="Import what can be imported, and list the rest.")
 @click.option(
     "--arg", "arguments", multiple=True, metavar="ARG", help="An argument for scripts; may use {site}, {package}."
 )
@@ -82,49 +86,59 @@ def import_(
     patch_name: str | None,
     drop_native: bool,
     site: Path | None,
+    overlay: Path | None,
+    squash: bool,
+    keep_going: bool,
     arguments: tuple[str, ...],
     timeout: float,
     allow_partial: bool,
-) -> None:
-    """Append patches, mailboxes or Python patch scripts to a series.
+) -> int:
+    """Append patches, mailboxes, pull requests or patch scripts to a series.
 
-    `-` reads standard input. All files are imported, or none. A script is EXECUTED, with your permissions, against a
-    scratch copy of the series: import only scripts that you would run.
+    `-` reads standard input. All files are imported, or none, unless you add --keep-going. A Python or shell script,
+    or a folder's run.sh, is EXECUTED, with your permissions, against a scratch copy of the series: import only
+    scripts that you would run.
     """
     from forkq.base import limits
     from forkq.importer import Importer
     from forkq.importer.diffs import STANDARD_INPUT
     from forkq.importer.scripts import ScriptOptions
 
-    if bool(files) == bool(site):
-        raise click.UsageError("Give files to import (- for standard input), or --site DIR.")
-    inputs = []
-    for file in files:
-        if file == "-":
-            inputs.append((STANDARD_INPUT, limits.read_stream(STANDARD_INPUT, sys.stdin.buffer, limits.PATCH_BYTES)))
-        elif "://" in file:
-            raise ForkqError(f"{file} is a URL", f"Download it first: `curl -L URL | forkq import {name} -`.")
-        else:
-            inputs.append((file, limits.read(Path(file), limits.PATCH_BYTES)))
+    if bool(files or overlay) == bool(site):
+        raise click.UsageError("Give files to import (- for standard input) or --overlay DIR; or else --site DIR.")
+    piped = limits.read_stream(STANDARD_INPUT, sys.stdin.buffer, limits.PATCH_BYTES) if "-" in files else b""
     with session.queue.writing() as queue:
-        importer = Importer(queue.series(name), patch_name, drop_native=drop_native)
+        importer = Importer(
+            queue.series(name), patch_name, drop_native=drop_native, keep_going=keep_going, squash=squash
+        )
         script = ScriptOptions(arguments, timeout, allow_partial)
-        for label, data in inputs:
-            importer.add_file(label, data, script=script, announce=notice)
+        if overlay:
+            importer.add_overlay(overlay)
+        for file in files:
+            if file == "-":
+                importer.add_file(STANDARD_INPUT, piped, script=script, announce=notice)
+            elif "://" in file:
+                importer.add_url(file)
+            else:
+                importer.add_path(Path(file), script=script, announce=notice)
         if site:
             importer.add_site(site)
         problems = importer.write()
     lines: list[object] = []
     for result in importer.results:
-        outcome = (
-            f"imported as {', '.join(result.patches)}"
-            if result.patches
-            else "nothing is left of it, so no patch was added"
-        )
+        outcome = "the release has this change already" if result.already_upstream else "no patch was added"
+        if result.patches:
+            outcome = f"imported as {', '.join(result.patches)}"
         lines += [f"{result.source}: {outcome}", *(f"  {note}" for note in result.notes)]
+    if importer.failed:
+        lines += ["Not imported:", *importer.failed]
     if problems:
         lines += ["`forkq check` will report this; mend it in a checkout:", *problems]
-    imported = [vars(result) for result in importer.results]
-    session.report(
-        {"series": str(importer.series.name), "imported": imported, "problems": problems_json(problems)}, lines
-    )
+    data = {
+        "series": str(importer.series.name),
+        "imported": [vars(result) for result in importer.results],
+        "problems": problems_json(problems),
+        "failed": problems_json(importer.failed),
+    }
+    session.report(data, lines)
+    return REFUSED if importer.failed else 0

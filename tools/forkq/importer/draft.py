@@ -8,8 +8,9 @@ from forkq.patch.header import Header
 
 @dataclass(frozen=True)
 class Draft:
-    """*name_from* is the text to name the patch after."""
+    """*name_from* is the text to name the patch after. *commit* is the git id that the input gave it."""
 
     name_from: str
     header: Header
     edits: list[Edit]
+    commit: str | None = None

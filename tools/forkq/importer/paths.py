@@ -1,16 +1,17 @@
 """From the paths that a diff was made with to those of upstream's repository."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from forkq.base.errors import ForkqError
-from forkq.base.tree import Tree, is_inside, is_litter
-from forkq.patch import FileDiff, placement
+from forkq.base.tree import File, Tree, is_inside, is_litter
+from forkq.patch import FileDiff, Hunk, placement
 from forkq.upstream import Upstream
 
 _BACKUP = re.compile(r"(?<=\w)(\.(orig|bak|old|new|patched|modified)([-.][^/]*)?(?<!\.py)|~)$")
+_USUAL_PLACE = re.compile(r"^(|python|src)$|(^|/)(site|dist)-packages$")
 _ELSEWHERE = {"test", "tests", "doc", "docs", "example", "examples", "benchmark", "benchmarks"}
 
 
@@ -28,22 +29,29 @@ def resolve_paths(
         ]
     pin = upstream.pin
 
+    written = [path for diff in files for path in _paths(diff)]
+    copies_of_package = _copies_of_package(written, upstream, tree)
+
     def anchored(path: str) -> str:
         """From the package's own folder on, wherever that was installed or cloned."""
-        parts, package = path.split("/"), pin.package.partition(".")[0]
-        starts = [
-            i for i, part in enumerate(parts) if part == package and _ELSEWHERE.isdisjoint(parts[max(i - 1, 0) : i])
-        ]
-        found = [pin.source_prefix + "/".join(parts[i:]) for i in starts]
+        found = [pin.source_prefix + rest for above, rest in _splits(path, upstream) if above in copies_of_package]
         return path if path in tree else max(found, key=lambda option: _weight(option, upstream, tree), default=path)
 
-    def score(reading: Callable[[str], str]) -> int:
-        telling = (
-            diff for diff in files if "/" in diff.path or reading(diff.path) in tree
-        )  # a bare name fits any folder
-        return sum(max(_weight(reading(path), upstream, tree) for path in _paths(diff)) for diff in telling)
+    def is_evidence(diff: FileDiff, reading: Callable[[str], str]) -> bool:
+        file = tree.get(reading(diff.old or ""))
+        if diff.path.partition("/")[0] in _ELSEWHERE:  # the repository and the package may both have a benchmarks/
+            return bool(file and diff.hunks) and all(_fits_somewhere(file, hunk) for hunk in diff.hunks)
+        return "/" in diff.path or reading(diff.path) in tree  # a bare name fits any folder
 
-    reading = max((anchored, lambda path: f"{pin.package_path}/{path}"), key=score)
+    def score(reading: Callable[[str], str]) -> int:
+        evidence = (diff for diff in files if is_evidence(diff, reading))
+        return sum(max(_weight(reading(path), upstream, tree) for path in _paths(diff)) for diff in evidence)
+
+    def in_package(path: str) -> str:
+        return f"{pin.package_path}/{path}"
+
+    names_package = any(upstream.in_package(path) and in_package(path) not in tree for path in written)
+    reading = anchored if names_package else max((anchored, in_package), key=score)
     resolved = [_one_file(_mapped(diff, reading), tree) for diff in files]
     if not any(diff.old in tree for diff in resolved):
         resolved = [_by_content(diff, upstream, tree) or other for diff, other in zip(files, resolved, strict=True)]
@@ -55,6 +63,30 @@ def resolve_paths(
         if not is_inside(path):
             raise _outside(name, path)
     return resolved
+
+
+def _splits(path: str, upstream: Upstream) -> Iterator[tuple[str, str]]:
+    """*path*, cut in front of each folder that has the package's name."""
+    parts, package = path.split("/"), upstream.pin.package.partition(".")[0]
+    return (("/".join(parts[:i]), "/".join(parts[i:])) for i, part in enumerate(parts) if part == package)
+
+
+def _copies_of_package(paths: Sequence[str], upstream: Upstream, tree: Tree) -> set[str]:
+    """The folders in *paths* that hold the package itself, and not tests or docs that are named after it."""
+    from_root = any(path in tree for path in paths)
+    folders = set()
+    for above, rest in (split for path in paths for split in _splits(path, upstream)):
+        if _USUAL_PLACE.search(above):
+            folders.add(above)
+        elif not from_root and _ELSEWHERE.isdisjoint(above.split("/")):
+            weight = _weight(upstream.pin.source_prefix + rest, upstream, tree)
+            if weight > 1 or (weight and (above.startswith("/") or upstream.pin.name.upstream in above)):
+                folders.add(above)
+    return folders
+
+
+def _fits_somewhere(file: File | None, hunk: Hunk) -> bool:
+    return bool(file and hunk.old and placement.occurrences(file.lines, hunk))
 
 
 def _paths(diff: FileDiff) -> list[str]:

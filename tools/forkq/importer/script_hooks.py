@@ -13,8 +13,10 @@ import json
 import os
 import pathlib
 import re
+import site
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -73,6 +75,11 @@ class Hooks:
         for owner, name, function, positions in replacements:
             setattr(owner, name, _wrap(getattr(owner, name), function, positions, self.redirect))
         setattr(pathlib.Path, "glob", self._path_glob(pathlib.Path.glob))  # noqa: B010
+        # A shell script may print these and write to them itself.
+        vars(site).update(getsitepackages=lambda prefixes=None: [self.site])
+        get_paths = sysconfig.get_paths
+        libraries = {"purelib": self.site, "platlib": self.site}
+        vars(sysconfig).update(get_paths=lambda *arguments, **options: get_paths(*arguments, **options) | libraries)
         sys.meta_path.insert(0, self)
         sys.addaudithook(self._audit)
 
@@ -85,15 +92,19 @@ class Hooks:
 
         return path_glob
 
+    def is_installed(self, path: str) -> bool:
+        """Whether the absolute *path* belongs to a real installation."""
+        inside = re.search(r"/(site|dist)-packages/", f"{path}/") or any(
+            f"{path}/".startswith(f"{r}/") for r in self.real
+        )
+        return bool(inside) and not path.startswith(self.site)
+
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         for path in arguments[: 1 if writes else _WRITING.get(event, 0)]:
             if isinstance(path, str | bytes | os.PathLike):
                 real = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
-                installed = re.search(r"/(site|dist)-packages/", real) or any(
-                    f"{real}/".startswith(f"{r}/") for r in self.real
-                )
-                if installed and not real.startswith(self.site):
+                if self.is_installed(real):
                     self.record("outside", real)
                     raise PermissionError(13, "forkq lets a patch script change only the scratch copy", real)
 
@@ -106,28 +117,97 @@ class Hooks:
             spec.loader = _Hollow(name, spec.origin, self.version)
         return spec
 
-    def run(self, script: str) -> None:
-        """Run *script* as ``__main__``, noting for each ``.replace(old, new)`` on a text whether it found *old*."""
-        tree = _WatchReplace().visit(ast.parse(pathlib.Path(script).read_bytes(), script))
+    def run(self, script: str, source: bytes | None = None) -> None:
+        """Run *script* as ``__main__``, noting for each text that it replaces whether it was found."""
+        tree = ast.parse(pathlib.Path(script).read_bytes() if source is None else source, script)
+        tree = _WatchAnchors(tree).visit(tree)
         main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main).update(__file__=script, _forkq_replace=self._watched)
+        vars(main).update(__file__=script, _forkq_watch=_Watch(self.record))
         exec(compile(ast.fix_missing_locations(tree), script, "exec", dont_inherit=True), vars(main))
 
-    def _watched(self, subject: Any) -> Callable[..., Any]:
+
+class _Watch:
+    """Records which anchors a script finds. An anchor is a text or a pattern that it replaces in a file's text."""
+
+    def __init__(self, record: Callable[[str, str], None]) -> None:
+        self.record = record
+        self.missed: dict[int, list[str]] = {}  # by the line of an `if`: what its branches have missed so far
+
+    def note(self, anchor: Any, text: Any, found: bool) -> None:
+        if isinstance(text, str) and text.count("\n") > 1 and isinstance(anchor, str) and len(anchor.strip()) > 3:
+            self.record("hit" if found else "miss", anchor)
+
+    def method(self, subject: Any, name: str) -> Callable[..., Any]:
+        """``subject.name``, for a method that looks for its first argument or, as ``re.sub``, for a pattern."""
+
         def watched(*arguments: Any, **options: Any) -> Any:
-            if isinstance(subject, str) and subject.count("\n") > 1 and len(arguments[0].strip()) > 3:
-                self.record("hit" if arguments[0] in subject else "miss", arguments[0])
-            return subject.replace(*arguments, **options)
+            result = getattr(subject, name)(*arguments, **options)
+            if isinstance(subject, str):
+                old, new = arguments[0], arguments[1] if name == "replace" else ""
+                is_there_already = old.strip() in new and new in subject
+                self.note(old, subject, old in subject or is_there_already)
+            elif name in ("sub", "subn") and (subject is re or isinstance(subject, re.Pattern)):
+                pattern, *rest = arguments if subject is re else (subject, *arguments)
+                pattern = getattr(pattern, "pattern", pattern)
+                if len(rest) > 1 and isinstance(pattern, str) and re.search(r"\w{4}", pattern):
+                    self.note(pattern, rest[1], (result if name == "sub" else result[0]) != rest[1])
+            return result
 
         return watched
 
+    def contains(self, needle: Any, text: Any, is_anchor: bool, line: int, is_first: bool) -> bool:
+        """``needle in text``. A hit in an ``elif`` excuses the misses above it: those were for another release."""
+        found = needle in text
+        missed = self.missed[line] = [] if is_first else self.missed.get(line, [])
+        for anchor in missed if found else ():
+            self.record("hit", anchor)
+        if is_anchor and isinstance(needle, str):
+            self.note(needle, text, found)
+            missed.append(needle)
+        return found
 
-class _WatchReplace(ast.NodeTransformer):
-    def visit_Call(self, node: ast.Call) -> ast.Call:
+
+class _WatchAnchors(ast.NodeTransformer):
+    """Routes replacements, and the searches for their anchors that guard them, through ``_Watch``."""
+
+    def __init__(self, tree: ast.AST) -> None:
+        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _method(node) == "replace"]
+        self.anchors = {ast.dump(call.args[0]) for call in calls if len(call.args) >= 2}
+        self.heads: dict[ast.AST, ast.If] = {}  # for each node in the test of an `if` or `elif`, the `if`
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        head = self.heads.get(node, node)
+        self.heads |= dict.fromkeys(ast.walk(node.test), head)
+        if len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If):
+            self.heads[node.orelse[0]] = head
+        return self.generic_visit(node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        is_anchor, head = ast.dump(node.left) in self.anchors, self.heads.get(node)
         self.generic_visit(node)
-        if isinstance(node.func, ast.Attribute) and node.func.attr == "replace" and len(node.args) >= 2:
-            node.func = ast.Call(ast.Name("_forkq_replace", ast.Load()), [node.func.value], [])
+        if len(node.ops) > 1 or not isinstance(node.ops[0], ast.In | ast.NotIn) or not (is_anchor or head):
+            return node
+        line = (head or node).lineno
+        facts = map(ast.Constant, (is_anchor, line, node.lineno == line))
+        call = _watch("contains", node.left, node.comparators[0], *facts)
+        return call if isinstance(node.ops[0], ast.In) else ast.UnaryOp(ast.Not(), call)
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        name = _method(node)
+        replaces = name in ("replace", "sub", "subn") and len(node.args) >= 2
+        guards = name in ("count", "find") and node.args and ast.dump(node.args[0]) in self.anchors
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute) and (replaces or guards):
+            node.func = _watch("method", node.func.value, ast.Constant(name))
         return node
+
+
+def _method(call: ast.Call) -> str | None:
+    return call.func.attr if isinstance(call.func, ast.Attribute) else None
+
+
+def _watch(name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Name("_forkq_watch", ast.Load()), name, ast.Load()), list(arguments), [])
 
 
 class _Hollow(SourceFileLoader):

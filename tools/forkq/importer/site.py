@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from forkq.base.errors import ForkqError
+from forkq.base.errors import ForkqError, count
 from forkq.base.tree import Changes, File, is_litter
 from forkq.importer.draft import Draft
 from forkq.merge.lines import Conflict, merge_lines
@@ -25,6 +25,13 @@ def capture_site(folder: Path, notes: list[str], stack: Stack) -> Draft:
     manifest = installation.manifest()
     patched = {pin.source_prefix + path for path in manifest.files} if manifest else set()
     shipped = {path for path in upstream.tree if upstream.built and upstream.in_package(path)}
+    missing = [path for path in shipped if path not in site and path in stack.tree and path.endswith(".py")]
+    lacks_root = f"{pin.package_path}/__init__.py" in missing
+    if missing and (not installation.dist_info or lacks_root or len(missing) > max(3, len(shipped) // 20)):
+        raise ForkqError(
+            f"{folder} is not a whole installation: it lacks {count(len(missing), 'file')}, such as {min(missing)}",
+            "For a folder of replacement files, use --overlay. To capture removals, copy the dist-info folder too.",
+        )
     changes: Changes = {}
     for path in sorted({*site, *shipped}):
         if path.startswith(f"{upstream.kernels_path}/") or (path.endswith(".so") and path in upstream.tree):
@@ -37,15 +44,15 @@ def capture_site(folder: Path, notes: list[str], stack: Stack) -> Draft:
         elif any(file and file.binary for file in (found, ours)):
             notes.append(f"left out {path}: a binary file")
         else:
-            changes[path] = found if ours == stock or path in patched else _on_top(path, stock, ours, found)
+            changes[path] = found if ours == stock or path in patched else on_top(path, stock, ours, found)
             notes += [f"{path} is missing there, so the patch removes it"] * (found is None)
     if not (edits := edits_between(stack.tree, changes)):
         raise ForkqError(f"{folder} has no changes that {pin.name} lacks; no patch was added", "Check the folder.")
     return Draft("site-changes", Header(f"Changes captured from an installed {pin.name.upstream}"), edits)
 
 
-def _on_top(path: str, stock: File | None, ours: File | None, found: File | None) -> File | None:
-    """The installation's edits to a file that the series patches too, which it may or may not have had."""
+def on_top(path: str, stock: File | None, ours: File | None, found: File | None) -> File | None:
+    """*found*, an edited copy of a file that the series patches too, with the series' edits if it lacks them."""
     if ours and found:
         merge = merge_lines(stock.lines if stock else [], found.lines, ours.lines)
         if not merge.conflicts:
@@ -56,6 +63,6 @@ def _on_top(path: str, stock: File | None, ours: File | None, found: File | None
                 ours.mode,
             )
     raise ForkqError(
-        f"the installation and the series change the same lines of {path} in different ways",
+        f"the imported copy and the series change the same lines of {path} in different ways",
         "Capture it into an empty series of another queue, and merge the two patches in a checkout.",
     )

@@ -2,12 +2,10 @@
 
 import html
 import re
-import zlib
 from collections.abc import Callable
 
-from forkq.base import limits
-from forkq.base.errors import ForkqError
 from forkq.base.text import decode_saved, saved_encoding, split_lines
+from forkq.patch.reader import decompress
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)|\x1b[=>]")
 _HUNK = re.compile(r"^@@ ", re.MULTILINE)
@@ -17,13 +15,9 @@ FENCE_END = "-- \n"  # stands for a closing fence: like a mail's signature, it p
 
 def to_text(name: str, data: bytes, notes: list[str]) -> str:
     """*data* decoded and with plain line feeds. What was mended is added to *notes*."""
-    if data.startswith(b"\x1f\x8b"):
-        try:
-            data = zlib.decompressobj(wbits=31).decompress(data, limits.PATCH_BYTES + 1)
-        except zlib.error as error:
-            raise ForkqError(f"{name} is a damaged gzip file: {error}", "Get it again.") from None
-        limits.enforce(name, len(data), limits.PATCH_BYTES)
-        notes.append("unpacked gzip")
+    if (unpacked := decompress(name, data)) is not data:
+        data = unpacked
+        notes.append("decompressed it")
     if encoding := saved_encoding(data):
         notes.append("removed the byte-order mark" if encoding == "utf-8-sig" else f"decoded {encoding.upper()}")
     return _apply(decode_saved(data, name), notes, _colours, _line_endings)
@@ -32,6 +26,11 @@ def to_text(name: str, data: bytes, notes: list[str]) -> str:
 def unwrap(text: str, notes: list[str]) -> str:
     """The diff in *text*, without what was put around it and in front of its lines."""
     return _apply(text, notes, _line_endings, _web_page, _odd_spaces, _margin, _fences, _last_line)
+
+
+def without_fences(text: str) -> str:
+    """*text* with the characters of each Markdown code block blanked out."""
+    return _FENCE.sub(lambda match: re.sub(".", " ", match[0]), text)
 
 
 def _apply(text: str, notes: list[str], *repairs: Callable[[str], tuple[str, str]]) -> str:
@@ -48,14 +47,14 @@ def _line_endings(text: str) -> tuple[str, str]:
     if "\n" not in text:
         text = text.replace("\r", "\n")
     elif re.search(r"^(\W*|.*\b)(@@ .*|diff --git .*|From .*)\r$", text, re.MULTILINE) and not re.search(
-        r"^@@ .*@@\n", text, re.MULTILINE
+        r"^(@@ .*@@|diff --git .*[^\r\n]|\+\+\+ .*[^\r\n])\n", text, re.MULTILINE
     ):
         text = re.sub(r"\r+(\n|\Z)", "\n", text)
     return text, "converted CRLF line endings"
 
 
 def _colours(text: str) -> tuple[str, str]:
-    coloured = re.search(r"^\x1b\[", text, re.MULTILINE)
+    coloured = re.search(r"^\x1b\[", text, re.MULTILINE) and not _HUNK.search(text)
     return _ANSI.sub("", text) if coloured else text, "removed terminal colour codes"
 
 

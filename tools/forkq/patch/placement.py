@@ -120,15 +120,14 @@ def doubt(lines: Sequence[str], hunk: Hunk, stated: int | None, *, shifted: bool
 
 
 def _near_matches(lines: Sequence[str], hunk: Hunk, stated: int) -> Iterator[int]:
-    """The places, closer to *stated* than *hunk* is, that have most of its lines but not all: its code, edited."""
+    """The places, closer to *stated* than *hunk* is, that lack only a line or two of it: its code, edited."""
     wanted = {line for line in hunk.old if re.search(r"\w", line)}
     size, distance = len(hunk.old) + 2, abs(hunk.old_index - stated)
     for place in range(max(stated - distance + 1, 0), min(stated + distance, len(lines))):
         if len(wanted) >= 3 and lines[place] in wanted and not -size < place - hunk.old_index < len(hunk.old):
-            around = range(max(place - size, 0), place + size)
-            if 3 * len(wanted.intersection(lines[place : place + size])) >= 2 * len(wanted) and not any(
-                fits(lines, hunk, other) for other in around
-            ):
+            found = len(wanted.intersection(lines[place : place + size]))
+            is_near = found >= len(wanted) - 2 and 3 * found >= 2 * len(wanted)
+            if is_near and not any(fits(lines, hunk, other) for other in range(place - size, place + size)):
                 yield place
 
 

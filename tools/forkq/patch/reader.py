@@ -1,9 +1,17 @@
 """The strict patch reader. ``importer`` repairs what people paste before it comes here."""
 
+import bz2
 import codecs
+import gzip
+import io
+import lzma
 import re
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
+from forkq.base import limits
 from forkq.base.errors import ForkqError, Problem
 from forkq.base.text import decode, decode_saved, encode, saved_encoding, split_lines
 from forkq.base.tree import git_mode, is_inside
@@ -13,12 +21,17 @@ EXTENDED_HEADER = re.compile(
     r"(old mode|new mode|new file mode|deleted file mode|rename from|rename to|copy from|copy to"
     r"|similarity index|dissimilarity index|index|Binary files|GIT binary patch) ?(.*)\n?"
 )
+_COMPRESSED: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_EPOCH = re.compile(
+    r"(1970-01-01|1969-12-31) \d\d:\d[05]:00(\.0+)?( |$)|(Thu Jan +1|Wed Dec 31) \d\d:\d[05]:00 19(70|69)"
+)
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _IMPORT_HINT = "Take it out of the series and bring it back with `forkq import`, which mends this."
 
 
 def read_patch(name: str, data: bytes, strip: int = 1, reverse: bool = False) -> Patch:
     """Read a patch of a series. Raises with every problem that it has."""
+    data = decompress(name, data)
     if encoding := saved_encoding(data):
         cause = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is saved as {encoding.upper()}"
         raise _refusal(name, [Problem(f"the file {cause}", name, hint=f"Save it as plain UTF-8. Or: {_IMPORT_HINT}")])
@@ -43,7 +56,38 @@ def read_patch(name: str, data: bytes, strip: int = 1, reverse: bool = False) ->
         files.append(stripped.reversed() if reverse else stripped)
     if problems:
         raise _refusal(name, list(dict.fromkeys(problems)))
-    return replace(patch, files=tuple(files), plain=strip == 1 and not reverse)
+    return replace(patch, files=in_applying_order(files), plain=strip == 1 and not reverse)
+
+
+def decompress(name: str, data: bytes) -> bytes:
+    """*data*, unpacked if it is compressed in one of the ways that quilt reads."""
+    opener = next((opener for magic, opener in _COMPRESSED.items() if data.startswith(magic)), None)
+    if opener is None:
+        return data
+    try:
+        with opener(io.BytesIO(data)) as stream:
+            return limits.read_stream(name, stream, limits.PATCH_BYTES)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise ForkqError(f"{name} is a damaged compressed file: {error}", "Get it again.") from None
+
+
+def in_applying_order(files: Sequence[FileDiff]) -> tuple[FileDiff, ...]:
+    """*files* in an order in which one can be applied after the other.
+
+    git sorts them by path, but means every copy to start from the unpatched file, and every removal to make room for
+    new files. A diff of a path that an earlier one has written, as in diffs joined with ``cat``, stays behind it.
+    """
+    written: set[str | None] = set()
+    created: set[str | None] = set()
+    ranks = []
+    for diff in files:
+        if diff.copy:
+            ranks.append(2 if diff.old in created else 0)
+        else:
+            ranks.append(1 if (diff.new is None or diff.renamed) and diff.old not in written else 2)
+        written.add(diff.new)
+        created.add(diff.new if diff.new != diff.old else None)
+    return tuple(diff for _, diff in sorted(zip(ranks, files, strict=True), key=lambda pair: pair[0]))
 
 
 def parse(name: str, text: str) -> Patch:
@@ -76,10 +120,14 @@ def _unquote(path: str) -> str:
         return path
 
 
-def _marked_path(line: str) -> str | None:
-    """The path of a ``---`` or ``+++`` line; None when it says that there is no file."""
+def _marked_path(line: str, *, empty: bool) -> str | None:
+    """The path of a ``---`` or ``+++`` line; None when it says that there is no file.
+
+    ``diff -N`` dates a missing file to 1970. Reproducible images give real files that date too, so it counts only if
+    that side of the diff is *empty*.
+    """
     path, _, stamp = re.sub(r" +(?=\d{4}-\d\d-\d\d \d\d:)", "\t", line[4:].rstrip("\n"), count=1).partition("\t")
-    absent = path.strip() == "/dev/null" or re.match(r"1970-01-01 \d\d:\d0:00(\.0+)? |1969-12-31 \d\d:\d0:00", stamp)
+    absent = path.strip() == "/dev/null" or (empty and _EPOCH.match(stamp))
     return None if absent else _unquote(path.strip())
 
 
@@ -133,7 +181,9 @@ class _Parser:
         diff = self.git_header() if self.peek().startswith("diff --git ") else FileDiff("", "")
         marked = [line[:4] for line in self.lines[self.index : self.index + 2]] == ["--- ", "+++ "]
         if marked:
-            old, new = (_marked_path(line) for line in self.lines[self.index : self.index + 2])
+            numbers = "".join(self.lines[self.index + 2 : self.index + 3])
+            old = _marked_path(self.lines[self.index], empty=numbers.startswith("@@ -0,0 "))
+            new = _marked_path(self.lines[self.index + 1], empty=" +0,0 @@" in numbers)
             diff = replace(diff, old=None if diff.old is None else old, new=None if diff.new is None else new)
             self.index += 2
         hunks: list[Hunk] = []
