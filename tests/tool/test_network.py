@@ -166,6 +166,14 @@ def test_an_index_that_is_down_does_not_mean_no_newer_release(demo, serve, envir
             assert "cannot tell the latest" in demo.refused("refresh", "demo/1.0", "--to", "latest")
 
 
+def test_an_extra_index_may_answer_403_for_a_project_that_it_lacks(user, serve, index, environment):
+    full, store = (f"http://{serve(answer).host}/simple" for answer in (index, lambda request: (403, b"")))
+    environment({"PIP_INDEX_URL": store, "PIP_EXTRA_INDEX_URL": full})
+    assert "cannot tell the latest" in user.refused("pin", "demo/latest")
+    environment({"PIP_INDEX_URL": full, "PIP_EXTRA_INDEX_URL": store})
+    user.run("pin", "demo/latest")
+
+
 @pytest.mark.parametrize(
     ("page", "fetched"),
     [

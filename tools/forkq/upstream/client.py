@@ -28,6 +28,10 @@ class NotFound(ForkqError):
     """The server answered that it has no such page."""
 
 
+class Forbidden(ForkqError):
+    """The server refused a request that had no credentials. Object stores say this of a missing page too."""
+
+
 class _Transient(ForkqError):
     """A failure that may not happen again."""
 
@@ -98,7 +102,9 @@ class Client:
             with self.session.stream("GET", url, headers=headers) as response:
                 code, status = response.status_code, f"{shown} answered {response.status_code} {response.reason_phrase}"
                 if code in (401, 403):
-                    raise ForkqError(f"{status}: it wants other credentials", "Put them in the URL or in ~/.netrc.")
+                    anonymous = code == 403 and "authorization" not in response.request.headers
+                    kind = Forbidden if anonymous else ForkqError
+                    raise kind(f"{status}: it wants other credentials", "Put them in the URL or in ~/.netrc.")
                 if code >= 400:
                     raise (NotFound if code == 404 else _Transient if code >= 500 or code == 429 else ForkqError)(
                         status, HINT

@@ -17,7 +17,7 @@ from unearth.fetchers.sync import PyPIClient
 from forkq.base import limits
 from forkq.base.errors import ForkqError, redact
 from forkq.upstream import cache
-from forkq.upstream.client import HINT, Client, NotFound
+from forkq.upstream.client import HINT, Client, Forbidden, NotFound
 from forkq.upstream.pin import Artifact, SeriesName, wheel_series
 
 _PAGE_BYTES = 256 * limits.MIB
@@ -30,6 +30,7 @@ class Index:
     def __init__(self) -> None:
         self.client = Client()
         self.unreachable: list[str] = []  # why places did not answer; one that merely lacks the project did
+        self.refusals: list[str] = []  # from extra indexes, which may mean that they lack the project
 
     def links(self, upstream: str) -> Iterator[tuple[Version, Link]]:
         """Every file of *upstream*, local places first."""
@@ -55,6 +56,9 @@ class Index:
             return list(parse(page))
         except NotFound:
             pass
+        except Forbidden as error:
+            extra_indexes = tuple(f"{url.rstrip('/')}/" for url in self.client.index_urls[1:])
+            (self.refusals if place.startswith(extra_indexes) else self.unreachable).append(error.message)
         except ForkqError as error:
             self.unreachable.append(error.message)
         except (ValueError, AttributeError, TypeError):
@@ -62,7 +66,7 @@ class Index:
         return []
 
     def not_found(self, what: str) -> ForkqError:
-        causes = "".join(f"; {cause}" for cause in dict.fromkeys(self.unreachable))
+        causes = "".join(f"; {cause}" for cause in dict.fromkeys(self.unreachable + self.refusals))
         return ForkqError(
             f"found no {what} through pip's settings{causes}",
             HINT if causes else "Check the name, and pip's index-url.",
