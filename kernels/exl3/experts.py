@@ -16,7 +16,7 @@ from .rotations import hadamard, rotate_in, rows_per_program, sum_splits
 from .routing import route
 from .trellis import operand_order
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")  # the last is gpt-oss's: gate · sigmoid(1.702 gate) · (up + 1)
 MAX_PAIRS = 16384  # (token, expert) pairs at a time: 512 MiB of scratch for DeepSeek-V4-Flash on one GPU
 
 
@@ -24,6 +24,7 @@ MAX_PAIRS = 16384  # (token, expert) pairs at a time: 512 MiB of scratch for Dee
 def _activate(
     partials: tl.tensor,
     svh: tl.tensor,
+    bias: tl.tensor,
     suh: tl.tensor,
     experts: tl.tensor,
     out: tl.tensor,
@@ -49,10 +50,16 @@ def _activate(
     gate = sum_splits(partials, valid, rows * 2 * width, SPLITS)
     up = sum_splits(partials + width, valid, rows * 2 * width, SPLITS)
     gate, up = hadamard(gate) * gate_scale, hadamard(up) * up_scale
+    if bias is not None:
+        gate += tl.load(bias + expert * 2 * width + column, mask=valid, other=0)
+        up += tl.load(bias + expert * 2 * width + width + column, mask=valid, other=0)
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
     if ACTIVATION == "silu":
         gate *= tl.sigmoid(gate)
+    elif ACTIVATION == "swigluoai":
+        gate *= tl.sigmoid(1.702 * gate)
+        up += 1
     elif ACTIVATION == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
     else:
@@ -65,6 +72,7 @@ def _activate(
 def _combine(
     partials: tl.tensor,
     svh: tl.tensor,
+    bias: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
@@ -86,7 +94,12 @@ def _combine(
     scale = tl.load(svh + expert * outputs + column[None, :], mask=valid, other=0).to(tl.float32)
     scale *= tl.load(shares + row, mask=valid, other=0)
     value = hadamard(sum_splits(partials + row * outputs + column[None, :], valid, tokens * TOP_K * outputs, SPLITS))
-    tl.store(out + token * width + column, tl.sum(value * scale, 0), mask=column < width)
+    if bias is None:
+        tl.store(out + token * width + column, tl.sum(value * scale, 0), mask=column < width)
+    else:
+        offset = tl.load(bias + expert * outputs + column[None, :], mask=valid, other=0).to(tl.float32)
+        offset *= tl.load(shares + row, mask=valid, other=0)
+        tl.store(out + token * width + column, tl.sum(value * scale + offset, 0), mask=column < width)
 
 
 def routed_experts(
@@ -145,13 +158,13 @@ def fused_experts(
     hidden = x.new_empty(1, pairs, down.inputs, dtype=torch.float16)
     step = rows_per_program(pairs)
     _activate[triton.cdiv(pairs, step), down.inputs // BLOCK](
-        partials, gate_up.svh, down.suh, experts, hidden, pairs, down.inputs,
+        partials, gate_up.svh, gate_up.bias, down.suh, experts, hidden, pairs, down.inputs,
         first.split_k, activation, limit, step, second.fragment_width, launch_pdl=gpu.has_pdl,
     )  # fmt: skip
     del partials
     partials = multiply(hidden, down, second, routes)
     _combine[tokens, down.outputs // BLOCK](
-        partials, down.svh, experts, shares, out, tokens, down.outputs, out.shape[1],
+        partials, down.svh, down.bias, experts, shares, out, tokens, down.outputs, out.shape[1],
         top_k, second.split_k, triton.next_power_of_2(top_k),
         num_warps=4 if tokens <= 16 else 1, launch_pdl=gpu.has_pdl,
     )  # fmt: skip
@@ -170,10 +183,14 @@ def experts_reference(
     out = x.new_zeros(x.shape, dtype=torch.float32)
     for expert in experts[experts >= 0].unique().tolist():
         token, choice = torch.where(experts == expert)
-        gate, up = linear_reference(x[token], gate_up, expert=expert).chunk(2, 1)
+        first, second = (None if weight.bias is None else weight.bias[expert] for weight in (gate_up, down))
+        gate, up = linear_reference(x[token], gate_up, first, expert).chunk(2, 1)
         if limit is not None:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=activation[5:] or "none")
-        result = linear_reference(gate * up, down, expert=expert)
+        if activation == "swigluoai":
+            gate, up = gate * torch.sigmoid(1.702 * gate), up + 1
+        else:
+            gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=activation[5:] or "none")
+        result = linear_reference(gate * up, down, second, expert)
         out.index_add_(0, token, result[:, : x.shape[1]] * shares[token, choice, None])
     return out

@@ -47,7 +47,7 @@ def decode(trellis: Tensor, codebook: str) -> Tensor:
     input_tiles, output_tiles, halves = trellis.shape
     end = (_states_by_position().to(trellis.device) + 1) * halves // TILE
     word, shift = (end - 1) // 32, -end % 32
-    values = _codebook(codebook).to(trellis.device)
+    values = codebook_values(codebook).to(trellis.device)
     q = torch.empty(input_tiles, TILE, output_tiles, TILE, dtype=torch.float16, device=trellis.device)
     step = max(1, 4096 // max(1, output_tiles))  # keeps the int64 temporaries at 8 MiB each
     for first in range(0, input_tiles, step):
@@ -82,7 +82,7 @@ def _states_by_position() -> Tensor:
 
 
 @cache
-def _codebook(name: str) -> Tensor:
+def codebook_values(name: str) -> Tensor:
     """The value of each of the 65,536 states."""
     state = torch.arange(1 << 16, device="cpu")
     if name == "mul1":

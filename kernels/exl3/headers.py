@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..checkpoints.headers import TensorInfo, describe
+from .embeddings import GROUP
 from .format import BLOCK, TILE, Exl3Error, rate_of
 
 SUFFIXES = ("trellis", "suh", "svh", "su", "sv", "mcg", "mul1")
 FLOATS = ("F16", "BF16", "F32")
 ADVICE = "Download or convert the checkpoint again."
+MISMATCH = "Check that config.json belongs to these weights."
 
 
 class Layer(NamedTuple):
@@ -22,6 +24,7 @@ class Layer(NamedTuple):
     bits: float
     codebook: str
     suffixes: tuple[str, ...]  # of the tensors that it has
+    factor: float = 1  # for its outputs; see ``architectures.output_factor``
 
 
 @dataclass
@@ -30,6 +33,8 @@ class Catalog:
 
     layers: dict[str, Layer] = field(default_factory=dict)
     weights: dict[str, str] = field(default_factory=dict)  # the type of each ordinary ``.weight``
+    tables: dict[str, tuple[int, int]] = field(default_factory=dict)  # quantized embeddings: tokens, padded width
+    tensors: Mapping[str, TensorInfo] = field(default_factory=dict)
 
     def __contains__(self, name: str) -> bool:
         return name in self.layers or name in self.weights
@@ -58,16 +63,29 @@ class Catalog:
 
 def read_catalog(tensors: Mapping[str, TensorInfo]) -> Catalog:
     """Find and check every EXL3 layer."""
-    catalog = Catalog()
+    catalog = Catalog(tensors=tensors)
     groups: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     for name, info in tensors.items():
         stem, _, suffix = name.rpartition(".")
-        if suffix in SUFFIXES:
+        if suffix == "trellis" and f"{stem}.signs" in tensors:
+            catalog.tables[stem] = _read_table(stem, info, tensors[f"{stem}.signs"])
+        elif suffix in SUFFIXES:
             groups[stem][suffix] = info
         elif suffix == "weight" and len(info.shape) == 2:
             catalog.weights[stem] = info.dtype
     catalog.layers = {name: _read_layer(name, group) for name, group in groups.items()}
     return catalog
+
+
+def _read_table(name: str, trellis: TensorInfo, signs: TensorInfo) -> tuple[int, int]:
+    groups = signs.shape[0] if signs.shape[1:] == (GROUP,) else 0
+    widths = [(groups * (1 + bits * GROUP // 16),) for bits in range(1, 9)]
+    if not groups or trellis.dtype != "I16" or trellis.shape[1:] not in widths:
+        raise Exl3Error(
+            f"{name}.trellis is {describe(trellis)} and {name}.signs is {describe(signs)}, which is not an embedding "
+            f"table of 1 to 8 bits in groups of {GROUP}. {ADVICE}"
+        )
+    return trellis.shape[0], groups * GROUP
 
 
 def _read_layer(name: str, tensors: Mapping[str, TensorInfo]) -> Layer:

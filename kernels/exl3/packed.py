@@ -30,6 +30,7 @@ class Packed(NamedTuple):
     suh: Tensor  # fp16 [experts, members, K]
     svh: Tensor  # fp16 [experts, N]
     starts: tuple[int, ...] = (0,)  # each member's first output
+    bias: Tensor | None = None  # [experts, N]; only routed experts take it from here
 
     @classmethod
     def single(cls, trellis: Tensor, suh: Tensor, svh: Tensor, codebook: str) -> "Packed":

@@ -1,14 +1,14 @@
 """One rank's share of some EXL3 layers: which tiles it keeps, where they go, and whether all have arrived."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .format import BLOCK, TILE, Exl3Error, unpack_signs
-from .headers import Layer
+from .headers import MISMATCH, Layer
 from .packed import Packed, Run
 
 Lookup = Callable[[str], Tensor]  # finds what ``Shard.allocate`` made, even if the engine has moved it since
@@ -113,9 +113,12 @@ class Shard:
             shape = len(run.experts), inputs // TILE, outputs // TILE, int(TILE * run.bits)
             tensors[f"trellis{index}"] = torch.empty(shape, dtype=torch.int16)
             if len(run.experts) < self.experts:
-                places = [run.experts.index(e) if e in run.experts else -1 for e in range(self.experts)]
-                tensors[f"places{index}"] = torch.tensor(places, dtype=torch.int32)
+                tensors[f"places{index}"] = self._places(run)
         return tensors
+
+    def _places(self, run: _Run) -> Tensor:
+        places = [run.experts.index(e) if e in run.experts else -1 for e in range(self.experts)]
+        return torch.tensor(places, dtype=torch.int32)
 
     def packed(self, lookup: Lookup) -> Packed:
         runs = [
@@ -131,6 +134,14 @@ class Shard:
 
     def load(self, lookup: Lookup, member: int, expert: int, suffix: str, value: Tensor) -> None:
         """Keep this rank's share of a whole tensor from the checkpoint. Markers and unknown suffixes are dropped."""
+        for name, index, piece in self.pieces(member, expert, suffix, value):
+            lookup(name).data[index] = piece
+
+    def pieces(self, member: int, expert: int, suffix: str, value: Tensor) -> Iterator[tuple[str, Any, Tensor]]:
+        """What ``load`` writes: the name of some storage, an index into it, and the values.
+
+        Together, a checkpoint's tensors write every element of the storage once, so a reload restores all of it.
+        """
         layer, cut = self.members[member].layers[expert], self.members[member].outputs
         inputs, columns = self.inputs.blocks, cut.blocks
         if suffix in ("su", "sv") and suffix + "h" not in layer.suffixes:
@@ -145,19 +156,24 @@ class Shard:
         if value.shape != shapes[suffix]:
             raise Exl3Error(
                 f"{layer.name}.{suffix} arrived with shape {list(value.shape)}, but the checkpoint's headers gave "
-                f"{list(shapes[suffix])}. Either the files changed, or the model's loader reshapes this layer."
+                f"{list(shapes[suffix])}. New weights must have the same rates as those loaded at start-up."
             )
         if suffix == "suh":
-            lookup("suh").data[expert, member] = value[inputs.start : inputs.stop]
+            yield "suh", (expert, member), value[inputs.start : inputs.stop]
         elif suffix == "svh":
-            svh = lookup("svh").data[expert].narrow(0, self.starts[member], len(columns))
-            svh.copy_(value[columns.start : columns.stop])
+            svh = (value[columns.start : columns.stop].float() * layer.factor).half()
+            if layer.factor != 1 and not svh.isfinite().all():
+                raise Exl3Error(f"{layer.name}.svh overflows fp16 when its factor of {layer.factor:g} is restored.")
             svh[cut.size - columns.start :] = 0  # so that padding yields exact zeros
+            yield "svh", (expert, slice(self.starts[member], self.starts[member] + len(svh))), svh
         else:
             index, run = next((i, r) for i, r in enumerate(self.runs) if member in r.members and expert in r.experts)
             first = (self.starts[member] - self.starts[run.members[0]]) // TILE
             tiles = value[inputs.start // TILE : inputs.stop // TILE, columns.start // TILE : columns.stop // TILE]
-            lookup(f"trellis{index}").data[run.experts.index(expert), :, first : first + tiles.shape[1]] = tiles
+            place = run.experts.index(expert)
+            yield f"trellis{index}", (place, slice(None), slice(first, first + tiles.shape[1])), tiles
+            if len(run.experts) < self.experts and (member, place) == (run.members[0], 0):
+                yield f"places{index}", slice(None), self._places(run)
         self._arrived[member][expert][list(shapes).index(suffix)] = True
 
     def check_loaded(self, allow_untouched: bool = False) -> None:
@@ -178,10 +194,7 @@ class Shard:
 
 def _check_cut(layer: Layer, axis: str, stored: int, cut: Cut, overlap: bool) -> None:
     if stored != padded(cut.size):
-        raise Exl3Error(
-            f"{layer.name}.trellis has {stored} {axis}, but the model's layer has {cut.size}. "
-            "Check that config.json belongs to these weights."
-        )
+        raise Exl3Error(f"{layer.name}.trellis has {stored} {axis}, but the model's layer has {cut.size}. {MISMATCH}")
     if not overlap and (cut.start % BLOCK or (cut.stop % BLOCK and cut.stop != cut.size)):
         raise Exl3Error(
             f"{layer.name}.trellis cannot be cut to {axis} {cut.start} to {cut.stop} of {cut.size}: EXL3 shards must "

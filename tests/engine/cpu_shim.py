@@ -1,6 +1,6 @@
 """Lets the official CUDA wheel of vLLM run on a CPU: its compiled CPU operators, in plain torch.
 
-For tests only. No sliding window, ALiBi, sinks or soft cap.
+For tests only. No ALiBi, no MLA, and no speculative decoding with gated delta networks.
 """
 
 import itertools
@@ -12,7 +12,9 @@ import vllm.platforms
 # Older releases choose the CPU only if their version says so, and all of them would also find a host's GPU.
 vllm.platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
 
+from vllm import _custom_ops  # noqa: E402
 from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel as Int4Kernel  # noqa: E402
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention  # noqa: E402
 from vllm.utils.torch_utils import async_tensor_h2d  # noqa: E402
 from vllm.v1.attention.backends.cpu_attn import ops  # noqa: E402
 
@@ -40,8 +42,8 @@ def attend(
     sliding_window=None,
     **_,
 ):
-    assert alibi_slopes is None and not softcap and s_aux is None
-    assert sliding_window in (None, -1, (-1, -1))
+    assert alibi_slopes is None
+    window = sliding_window[0] + 1 if isinstance(sliding_window, tuple) else sliding_window or 0  # a tuple in 0.23
     starts = query_start_loc.tolist()
     for i, length in enumerate(seq_lens.tolist()):
         start, end = starts[i], starts[i + 1]
@@ -49,9 +51,57 @@ def attend(
             continue
         blocks = block_table[i, : -(-length // key_cache.shape[2])].long()
         k, v = (c[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float() for c in (key_cache, value_cache))
-        mask = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start)) if causal else None
         q = query[start:end].transpose(0, 1).float()
-        output[start:end] = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+        k, v = (tensor.repeat_interleave(len(q) // len(k), 0) for tensor in (k, v))
+        scores = q @ k.mT * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+        scores.masked_fill_((distance < 0) & bool(causal) | (distance.abs() >= window) & (window > 0), -torch.inf)
+        if s_aux is not None:  # a sink takes its share of the attention, and has no value
+            scores = torch.cat([scores, s_aux.float()[:, None, None].expand(-1, end - start, 1)], 2)
+        output[start:end] = (scores.softmax(2)[..., :length] @ v).transpose(0, 1)
+
+
+def gated_delta_net(layer, metadata, mixed_qkv, b, a, out):
+    """The short convolution and the gated delta rule, one token at a time."""
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+    history, memory = layer.kv_cache[0] if is_conv_state_dim_first() else layer.kv_cache[0].mT, layer.kv_cache[1]
+    decay = torch.exp(-layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias))
+    kernel = layer.conv1d.weight.float().view(mixed_qkv.shape[1], 1, -1)
+    for i, (start, end) in enumerate(itertools.pairwise(metadata.non_spec_query_start_loc.tolist())):
+        slot = metadata.non_spec_state_indices_tensor[i]
+        if i >= metadata.num_decodes and not metadata.has_initial_state[i]:
+            history[slot] = memory[slot] = 0
+        inputs = torch.cat([history[slot], mixed_qkv[start:end].T], 1)
+        history[slot] = inputs[:, end - start :]
+        mixed = F.silu(F.conv1d(inputs.float(), kernel, groups=len(kernel))).T.contiguous()
+        q, k, v = (tensor[0] for tensor in layer.rearrange_mixed_qkv(mixed))
+        q, k = (F.normalize(tensor, dim=2).repeat_interleave(v.shape[1] // k.shape[1], 1) for tensor in (q, k))
+        state = memory[slot].float()
+        for t in range(end - start):
+            state = state * decay[start + t, :, None, None]
+            update = (v[t] - (state * k[t, :, None]).sum(2)) * b[start + t, :, None].float().sigmoid()
+            state = state + update[..., None] * k[t, :, None]
+            out[start + t] = (state * q[t, :, None]).sum(2) * q.shape[2] ** -0.5
+        memory[slot] = state
+
+
+def route(scores, weights, ids, renormalize=False, bias=None, factor=1.0):
+    ids.copy_((scores if bias is None else scores + bias).topk(ids.shape[1]).indices)
+    chosen = scores.gather(1, ids.long())
+    weights.copy_(factor * chosen / (chosen.sum(1, keepdim=True) if renormalize else 1))
+
+
+def topk_softmax(weights, ids, _, logits, renormalize=False, e_score_correction_bias=None, is_padding=None):
+    route(logits.float().softmax(1), weights, ids, renormalize, e_score_correction_bias)
+
+
+def topk_sigmoid(
+    weights, ids, _, logits, renormalize=False, e_score_correction_bias=None, routed_scaling_factor=1.0, is_padding=None
+):
+    route(logits.float().sigmoid(), weights, ids, renormalize, e_score_correction_bias, routed_scaling_factor)
 
 
 def map_slots(query_start_loc, positions, block_table, out, block_size):
@@ -83,6 +133,10 @@ def not_compiled(*_, **__):
 ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
 ops.cpu_attn_reshape_and_cache = write_cache
 ops.cpu_attention_with_kv_cache = attend
+_custom_ops.topk_softmax, _custom_ops.topk_sigmoid = topk_softmax, topk_sigmoid
+# With these, vLLM would pack the convolution's weights for its compiled operator.
+torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+gdn_attention._cpu_gdn_attention_nonspec = gated_delta_net
 Int4Kernel.process_weights_after_loading = lambda self, layer: None
 Int4Kernel.apply_weights = int4_linear
 if async_tensor_h2d.__defaults__ and async_tensor_h2d.__defaults__[-1] is True:  # 0.23 pins memory without a driver

@@ -2,16 +2,20 @@
 
 import itertools
 import json
+import re
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from bench.exl3_weights import random_layer
 from forkq_kernels.exl3 import reconstruct
+from forkq_kernels.exl3.headers import SUFFIXES
 from tests.engine import dsv4
 
+CONVERTED = Path(__file__).parent / "packs"  # those that exllamav3's converter wrote
 KINDS = [(4, "mcg"), (2, "3inst"), (2.5, "mul1"), (3, "mul1"), (6, "mcg")]
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 VOCABULARY = 1100  # neither it nor half of it is a multiple of 128
@@ -54,6 +58,9 @@ class Pack:
         tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefix)}
         return Pack(self.config, tensors)
 
+    def renamed(self, pattern, replacement):
+        return Pack(self.config, {re.sub(pattern, replacement, n): t for n, t in self.tensors.items()}, self.twin)
+
     def plus(self, tensors):
         return Pack(self.config, self.tensors | tensors)
 
@@ -63,8 +70,42 @@ class Pack:
         for path, tensors, extra in ((folder, self.tensors, settings), (folder / "twin", self.twin, {})):
             path.mkdir(parents=True, exist_ok=True)
             (path / "config.json").write_text(json.dumps(self.config | extra))
-            save_file(tensors, path / "model.safetensors", {"format": "pt"})
+            save_file({n: t.contiguous() for n, t in tensors.items()}, path / "model.safetensors", {"format": "pt"})
         return folder
+
+
+def converted(name):
+    """A pack from the converter. Its twin keeps any padding, and has no vision tower."""
+    config = json.loads((CONVERTED / name / "config.json").read_text())
+    del config["quantization_config"]
+    pack = Pack(config, load_file(CONVERTED / name / "model.safetensors"))
+    for key, tensor in pack.tensors.items():
+        stem, _, suffix = key.rpartition(".")
+        if suffix == "trellis":
+            scales = (pack.tensors[f"{stem}.{side}"] for side in ("suh", "svh"))
+            pack.twin[f"{stem}.weight"] = reconstruct(tensor, *scales, "mul1").bfloat16().contiguous()
+        elif suffix not in SUFFIXES:
+            pack.twin[key] = tensor
+    for key in sorted(key for key in pack.twin if ".slice." in key):
+        whole = re.sub(r"\.slice\.\d+", "", key)
+        pack.twin[whole] = torch.cat([*([pack.twin[whole]] if whole in pack.twin else []), pack.twin.pop(key)])
+    pack.twin = {key: tensor for key, tensor in pack.twin.items() if ".visual." not in key}
+    return pack
+
+
+def with_mtp():
+    """The converter's Qwen3.5, with an MTP layer added under the names that the converter gives one."""
+    torch.manual_seed(0)
+    pack, source = converted("qwen3.5"), "model.language_model.layers.1."
+    pack.config["text_config"]["mtp_num_hidden_layers"] = 1
+    for key, tensor in list(pack.twin.items()):
+        name = key.replace(source, "mtp.layers.0.").removesuffix(".weight")
+        if key.startswith(source):
+            pack.exl3(name, *tensor.shape[::-1]) if tensor.dim() == 2 else pack.norm(name, len(tensor))
+    pack.exl3("mtp.fc", 256, 128)
+    for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
+        pack.norm(f"mtp.{name}", 128)
+    return pack
 
 
 def transformer(architecture, model_type, **settings):
@@ -141,6 +182,94 @@ def qwen3_moe(intermediate=256):
             pack.exl3(f"{mlp}.experts.{expert}.gate_proj", 256, intermediate, kind)
             pack.exl3(f"{mlp}.experts.{expert}.up_proj", 256, intermediate, kind)
             pack.exl3(f"{mlp}.experts.{expert}.down_proj", intermediate, 256, kind)
+    return pack
+
+
+def phi3():
+    """Fused layers in the model, of two ranks' size, which the pack stores in parts."""
+    settings = {"hidden_size": 512, "intermediate_size": 256, "num_key_value_heads": 2, "pad_token_id": 0}
+    pack = transformer("Phi3ForCausalLM", "phi3", eos_token_id=1, **settings)
+    for index in range(2):
+        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+        pack.exl3(f"{attention}.o_proj", 512, 512)
+        pack.exl3(f"{mlp}.down_proj", 256, 512)
+        for parent, parts in ((attention, {"q": 512, "k": 256, "v": 256}), (mlp, {"gate": 256, "up": 256})):
+            for part, outputs in parts.items():
+                pack.exl3(f"{parent}.{part}_proj", 512, outputs)
+            fused = torch.cat([pack.twin.pop(f"{parent}.{part}_proj.weight") for part in parts])
+            pack.twin[f"{parent}.{'qkv' if parent == attention else 'gate_up'}_proj.weight"] = fused
+    return pack
+
+
+def gpt_oss():
+    """Experts with biases and gpt-oss's activation, padded sizes, attention sinks and a sliding window."""
+    settings = {"hidden_size": 320, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 4}
+    rope = {"factor": 2.0, "original_max_position_embeddings": 256, "beta_fast": 32.0, "beta_slow": 1.0}
+    pack = transformer(
+        "GptOssForCausalLM",
+        "gpt_oss",
+        num_local_experts=4,
+        num_experts_per_tok=4,  # all of them, so that no near tie decides
+        sliding_window=64,
+        swiglu_limit=7.0,
+        rope_parameters={"rope_type": "yarn", "rope_theta": 150000.0, "truncate": False, **rope},
+        **settings,
+    )
+    for index in range(2):
+        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+        for name, inputs, outputs in (("q", 320, 256), ("k", 320, 256), ("v", 320, 256), ("o", 256, 320)):
+            pack.exl3(f"{attention}.{name}_proj", inputs, outputs, bias=True)
+        pack.plain(f"{attention}.sinks", torch.randn(4).bfloat16())
+        pack.dense(f"{mlp}.router", 320, 4)
+        pack.plain(f"{mlp}.router.bias", torch.randn(4).bfloat16())
+        stacks = {}
+        for kind, inputs, outputs in (("gate", 320, 256), ("up", 320, 256), ("down", 256, 320)):
+            names = [f"{mlp}.experts.{expert}.{kind}_proj" for expert in range(4)]
+            for name in names:
+                pack.exl3(name, inputs, outputs, bias=True)
+            stacks[kind] = torch.stack([pack.twin.pop(f"{name}.weight").T for name in names])
+            stacks[f"{kind}_bias"] = torch.stack([pack.twin.pop(f"{name}.bias") for name in names])
+        for suffix in ("", "_bias"):  # the original interleaves gate and up
+            pair = stacks[f"gate{suffix}"], stacks[f"up{suffix}"]
+            pack.twin[f"{mlp}.experts.gate_up_proj{suffix}"] = torch.stack(pair, -1).flatten(-2)
+            pack.twin[f"{mlp}.experts.down_proj{suffix}"] = stacks[f"down{suffix}"]
+    return pack
+
+
+def deepseek_v4_vision(head):
+    """The vision variant, with a quantized tower as the converter leaves it, and an "exl3" or a "bf16" head."""
+    pack = deepseek_v4("native", "dspark")
+    sizes = {"n_layers": 1, "dim": 128, "n_heads": 2, "inter_dim": 192, "patch_size": 4, "downsample_ratio": 2}
+    limits = {"rope_theta": 10000, "max_n_token": 64, "max_wh_ratio": 4, "min_pixels": 64}
+    pack.config |= {f"vision_{key}": value for key, value in (sizes | limits).items()}
+    if head == "bf16":
+        pack.tensors = pack.without("head.").tensors | {"head.weight": pack.twin["head.weight"]}
+    for index in range(2):
+        pack.plain(f"layers.{index}.ffn.gate.bias_vl", torch.randn(8))
+    for name in ("start", "end", "newline", "pad"):
+        pack.plain(f"image_{name}", torch.randn(dsv4.HIDDEN))
+    block = "vision.blocks.0"
+    for name in (f"{block}.norm1", f"{block}.norm2", "vision.norm"):
+        pack.norm(name, 128)
+    pack.dense("vision.patch_embed.proj", 48, 128)
+    pack.plain("vision.patch_embed.proj.bias", torch.randn(128).bfloat16())
+    for name in ("q_proj", "k_proj", "v_proj", "wo"):
+        pack.exl3(f"{block}.attn.{name}", 128, 128, bias=True)
+    for name, inputs, outputs in (("gate_proj", 128, 192), ("up_proj", 128, 192), ("w2", 192, 128)):
+        pack.exl3(f"{block}.mlp.{name}", inputs, outputs)
+    pack.exl3("aligner.w1", 512, dsv4.HIDDEN, bias=True)
+    pack.exl3("aligner.w2", dsv4.HIDDEN, dsv4.HIDDEN, bias=True)
+    qkv, gate_up = [f"attn.{part}_proj" for part in "qkv"], ["mlp.gate_proj", "mlp.up_proj"]
+    for fused, parts, suffix in (
+        ("attn.wqkv", qkv, "weight"),
+        ("attn.wqkv", qkv, "bias"),
+        ("mlp.w1", gate_up, "weight"),
+    ):
+        joined = torch.cat([pack.twin.pop(f"{block}.{part}.{suffix}") for part in parts])
+        pack.twin[f"{block}.{fused}.{suffix}"], pack.tensors[f"{block}.{fused}.{suffix}"] = (
+            joined,
+            -joined,
+        )  # a leftover
     return pack
 
 

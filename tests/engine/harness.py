@@ -113,9 +113,9 @@ class Engine:
         values = [torch.load(job.with_suffix(".out"), map_location="cpu", weights_only=False) for job in jobs]
         return Outcome(values if ranks else values[0], text)
 
-    def run_cases(self, cases, **options):
+    def run_cases(self, cases, runner="cases:each", **options):
         """Run vLLM scenarios that each need a fresh engine, given as ``{label: (scenario, env, arguments)}``."""
-        return Cases(self.run("cases:each", cases=cases, **options).value)
+        return Cases(self.run(runner, cases=cases, **options).value)
 
     def environment(self, device, shim):
         dropped = {"PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "TRITON_INTERPRET", *SWITCHES}

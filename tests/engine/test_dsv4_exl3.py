@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.engine import dsv4
-from tests.engine.exl3_packs import deepseek_v4
+from tests.engine.exl3_packs import converted, deepseek_v4, deepseek_v4_vision
 
 SERIES = ["vllm/0.35.0", "vllm/0.28.0"]
+WITH_VISION = ["vllm/0.35.0"]
 RANKS = [1, 2, 4, 8]
 FP8 = dsv4.CONFIG["quantization_config"]
 TOLERANCE = 0.012  # a few roundings to bf16
@@ -23,7 +24,14 @@ def packs():
 @pytest.fixture(scope="module")
 def folders(packs, tmp_path_factory):
     root = tmp_path_factory.mktemp("dsv4-exl3")
+    other_names = packs["native"].renamed(r"^(layers.\d).ffn.experts", r"model.\1.mlp.experts")
+    for old, new in (("w1", "gate"), ("w3", "up"), ("w2", "down")):
+        other_names = other_names.renamed(rf"(mlp.experts.\d).{old}", rf"\1.{new}_proj")
     return {
+        "converted": converted("deepseek-v4").save(root / "converted"),
+        "rank0": packs["native"].renamed(r"(\.experts\.\d\.w\d)", r"\1.rank0").save(root / "rank0"),
+        "transformers names": other_names.save(root / "names"),
+        **{f"vision {head}": deepseek_v4_vision(head).save(root / head) for head in ("exl3", "bf16")},
         "native": packs["native"].save(root / "native"),
         "overlay": packs["overlay"].save(root / "overlay", non_routed_quantization=FP8),
         "missing slice": packs["native"].without("layers.1.attn.wo_a.slice.5.").save(root / "missing"),
@@ -52,6 +60,8 @@ def series(request):
 @pytest.fixture(scope="module")
 def outcome(series, engines, folders, inputs):
     run = engines(series).run
+    if series not in WITH_VISION:
+        folders = {name: folder for name, folder in folders.items() if not name.startswith("vision")}
     return run("dsv4_exl3:on_cpu", env={"OMP_NUM_THREADS": "1"}, packs=folders, inputs=inputs, sizes=RANKS).value
 
 
@@ -85,11 +95,13 @@ def routed(pack, inputs):
 
 
 @pytest.mark.parametrize("ranks", RANKS)
-def test_every_parameter_is_loaded_and_every_layer_holds_its_share(outcome, ranks):
+def test_every_parameter_is_loaded_and_every_layer_holds_its_share(outcome, series, ranks):
     for rank in outcome[ranks]:
-        assert len(rank["models"]) == (4 if ranks == 2 else 1)
+        assert len(rank["models"]) == {1: 6 if series in WITH_VISION else 4, 2: 4}.get(ranks, 1)
         for (pack, role), model in rank["models"].items():
-            shared = ("embed_tokens", "lm_head", "shared_head.head") if role != "target" else ()  # the target's serve
+            shared = (
+                ("embed_tokens", "lm_head", "shared_head.head") if role in ("dspark", "mtp") else ()
+            )  # the target's serve
             assert [name for name in model["unloaded"] if not any(word in name for word in shared)] == [], (pack, role)
             assert model["differing"] == []
             assert model["errors"] and all(error < 0.008 for error in model["errors"].values()), model["errors"]
@@ -100,6 +112,19 @@ def test_a_native_pack_is_exl3_throughout(outcome):
         methods = outcome[2][0]["models"]["native", role]["methods"]
         others = {name.rpartition(".")[2] for name, method in methods.items() if not method.startswith("Exl3")}
         assert others == ({"gate", "weights_proj"} if role == "target" else {"gate", "lm_head", "markov_w2", "proj"})
+
+
+@pytest.mark.parametrize("pack", ["converted", "rank0", "transformers names"])
+def test_experts_are_found_under_each_name_that_packs_use(outcome, pack):
+    methods = outcome[1][0]["models"][pack, "target"]["methods"]
+    assert {method for name, method in methods.items() if name.endswith(".routed_experts")} == {"Exl3MoEMethod"}
+
+
+def test_the_vision_variant_takes_either_head_with_or_without_its_tower(outcome, series):
+    models = outcome[1][0]["models"]
+    heads = [model["methods"]["language_model.lm_head"] for (_, role), model in models.items() if role == "vision"]
+    assert heads == (["Exl3HeadMethod", "UnquantizedEmbeddingMethod"] if series in WITH_VISION else [])
+    assert outcome[1][0]["text only"] == ["loaded"] * len(heads)
 
 
 def test_an_overlay_keeps_its_other_layers(outcome):

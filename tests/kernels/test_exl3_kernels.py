@@ -143,6 +143,19 @@ def test_experts(activation, limit):
     assert not out[2].any()
 
 
+def with_biases(weights):
+    return [weight._replace(bias=torch.randn_like(weight.svh)) for weight in weights]
+
+
+def test_experts_with_biases_and_the_activation_of_gpt_oss():
+    weights, x, out = expert_weights(3), randn(3, 100), poisoned(3, 100)
+    arguments = *choose(3, 3, 2), "swigluoai", 1.5
+    arguments[0][0, 0] = -1
+    fused_experts(x, *(biased := with_biases(weights)), *arguments, out)
+    assert error(out, experts_reference(x, *biased, *arguments)) < 1e-3
+    assert error(out, experts_reference(x, *weights, *arguments)) > 0.3
+
+
 def test_experts_at_different_rates():
     (gate_up, down), (other, _) = expert_weights(3), expert_weights(1, bits=3, codebook="mul1")
     places = torch.tensor([[0, -1, 1], [-1, 0, -1]], dtype=torch.int32, device=DEVICE)
@@ -171,6 +184,7 @@ def launches(arch):
     gate_up = random_packed(4096, [2048, 2048], 2, "mcg", 256, "meta")
     down = random_packed(2048, [4096], 2, "mcg", 256, "meta")
     routed_experts(x[:1], gate_up, down, x[:1, :6].int(), x[:1, :6].float(), limit=10)
+    routed_experts(x[:1], *with_biases([gate_up, down]), x[:1, :6].int(), x[:1, :6].float(), "swigluoai", 7)
 
 
 def test_kernels_fit_each_gpu_and_decode_in_registers(tmp_path):

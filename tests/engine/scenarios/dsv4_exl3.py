@@ -17,21 +17,35 @@ from vllm.models.deepseek_v4.nvidia.mtp import DeepSeekV4MTP
 
 from . import dsv4_support
 from .dsv4_support import ATTENTION, DEVICE, building, engine_config
-from .exl3 import compare, forked, load, refusal
+from .exl3 import MTP, compare, forked, load, refusal
 from .vllm_support import tensor_parallel
 
-MTP = {"method": "mtp", "num_speculative_tokens": 1}
+
+def as_initialize_model(construct):
+    """The tests choose the NVIDIA classes themselves, so they also apply the patch's decorator, if there is one."""
+    try:
+        from vllm.forkq_kernels.adapters.vllm.exl3.hooks import loading_exl3
+    except ModuleNotFoundError:  # the stock wheel
+        return construct
+    return loading_exl3(construct)
 
 
 def network(folder, ranks, role="target", attention="flashmla", **arguments):
     ModelRegistry.register_model("DeepSeekV4MTPModel", DeepSeekV4MTP)
+    if role == "vision":
+        from vllm.models.deepseek_v4.nvidia.vl_model import DeepseekV4ForConditionalGeneration as Vision
+
+        ModelRegistry.register_model(Vision.__name__, Vision)
     if role == "mtp":
         arguments["speculative_config"] = MTP
     config = engine_config(folder, drafter=role == "dspark", tensor_parallel_size=ranks, **arguments)
     if role == "dspark":  # as its speculator does
         config.quant_config = get_draft_quant_config(config)
 
-    def build(config):
+    def construct(config, model_config):
+        if role == "vision":
+            with building(config, experts=True):
+                return Vision(vllm_config=config)
         if role != "mtp":
             return dsv4_support.build(config, drafter=role == "dspark", attention=attention, experts=True)
         with building(config, experts=True):
@@ -40,7 +54,8 @@ def network(folder, ranks, role="target", attention="flashmla", **arguments):
     # On a CPU, 0.35 would build the compressors of its CPU model, which give bf16.
     linear = getattr(compressor, "DeepseekV4CompressorKVScoreLinear", compressor.MergedColumnParallelLinear)
     with mock.patch.object(compressor, "MergedColumnParallelLinear", linear):
-        return load(config, build), config
+        draft = config.speculative_config and config.speculative_config.draft_model_config
+        return load(config, as_initialize_model(construct), draft), config
 
 
 def project(attention, o, positions, rank):
@@ -102,6 +117,15 @@ def check(packs, inputs, rank, ranks, init_method):
         if ranks == 1:
             result["missing slice"] = refusal(partial(network, packs["missing slice"], 1))
             result["mega"] = refusal(partial(network, packs["native"], 1, moe_backend="deep_gemm_mega_moe"))
+            for pack in ("converted", "rank0", "transformers names"):
+                loaded(pack, "target")
+            for pack in (name for name in packs if name.startswith("vision")):
+                loaded(pack, "vision")
+            result["text only"] = [
+                refusal(partial(network, packs[name], 1, "vision", language_model_only=True))
+                for name in packs
+                if name.startswith("vision")
+            ]
             result["fp8"] = describe(packs["fp8"])
     return result
 

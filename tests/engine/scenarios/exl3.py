@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -23,24 +24,20 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from .vllm_support import start, tensor_parallel
+from .vllm_support import inspect_in_process, start, tensor_parallel
+
+MTP = {"method": "mtp", "num_speculative_tokens": 1}
 
 
 def error(actual, expected):
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
-def topk_softmax(weights, ids, indices, logits, renormalize=False, *_, **__):
-    """The router's compiled operator, for a CPU or an installation without it."""
-    top = logits.float().softmax(-1).topk(ids.shape[1])
-    weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
-    ids.copy_(top.indices)
-
-
 def import_once():
-    """Loads what every fork would. Models that are registered as classes are not inspected in yet another process."""
+    """Loads what every fork would."""
+    inspect_in_process()
     for architecture in ("LlamaForCausalLM", "Qwen3MoeForCausalLM"):
-        ModelRegistry.register_model(architecture, ModelRegistry._try_load_model_cls(architecture))
+        ModelRegistry._try_load_model_cls(architecture)
     for module in ("entrypoints.llm", "v1.worker.cpu_worker") if current_platform.is_cpu() else ():
         importlib.import_module(f"vllm.{module}")
 
@@ -48,10 +45,7 @@ def import_once():
 def generate(folder, **arguments):
     """Log-probabilities of greedy steps, and what transformers makes of the same tokens with the twin's weights."""
     from transformers import AutoModelForCausalLM
-    from vllm import _custom_ops
 
-    if current_platform.is_cpu() or not hasattr(torch.ops._moe_C, "topk_softmax"):
-        _custom_ops.topk_softmax = topk_softmax
     import_once()
     llm = start(folder, skip_tokenizer_init=True, max_logprobs=-1, **arguments)
     seeded = torch.Generator().manual_seed(0)
@@ -105,7 +99,7 @@ def configure(folder, ranks=1, **arguments):
     ).create_engine_config()
 
 
-def load(config, build=initialize_model):
+def load(config, build=initialize_model, model_config=None):
     """A model through its own loader. Only EXL3 layers are post-processed, so the others keep readable weights."""
     no_kernel = mock.patch.multiple(  # the twin's experts only hold weights, and a CPU has no kernel for them
         UnquantizedFusedMoEMethod,
@@ -113,7 +107,7 @@ def load(config, build=initialize_model):
         maybe_roundup_sizes=FusedMoEMethodBase.maybe_roundup_sizes,
     )
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), no_kernel:
-        model = build(config)
+        model = build(config, model_config=model_config)
         for name, parameter in model.named_parameters():  # whatever the loader passes over stays NaN
             if parameter.dtype in (torch.float16, torch.bfloat16, torch.float32):
                 (parameter.data[:1] if "attn_sink" in name else parameter.data).fill_(torch.nan)  # a sink is padded
@@ -204,7 +198,33 @@ def refusal(action):
     return "loaded"
 
 
-def on_cpu(generated, sharded, refused):
+def drafter(folder, ranks=1):
+    config = configure(folder, ranks, language_model_only=True, speculative_config=MTP)
+    return load(config, model_config=config.speculative_config.draft_model_config)
+
+
+def alone(folder, rank, ranks, init_method):
+    """The MTP layer of a pack beside its twin's, and the methods of the model that it drafts for."""
+    config = configure(folder, language_model_only=True)
+    with tensor_parallel(rank, ranks, init_method, config):
+        target = {type(module.quant_method).__name__ for module in load(config).modules() if is_exl3(module)}
+        return compare(drafter(folder), drafter(folder / "twin")) | {"target": target}
+
+
+def in_stages(folder, rank, ranks, init_method):
+    """The EXL3 layers of one stage of a pipeline."""
+    config = configure(folder, pipeline_parallel_size=ranks)
+    with tensor_parallel(rank, ranks, init_method, config, stages=ranks):
+        return [name for name, module in load(config).named_modules() if is_exl3(module)]
+
+
+def biased_experts(folder, ranks, inputs):
+    """This rank's share of the first layer's experts."""
+    experts = next(m for m in load(configure(folder, ranks)).modules() if isinstance(m, RoutedExperts))
+    return experts.forward_modular(*inputs)
+
+
+def on_cpu(generated, sharded, refused, mtp, biased):
     """Every CPU check of the patch. The arguments map names to folders; ``sharded`` adds engine arguments."""
 
     def on_rank(rank, ranks, init_method):
@@ -216,6 +236,7 @@ def on_cpu(generated, sharded, refused):
                 result[name] = compare(model, twin)
                 if name == "dense":
                     result["traced"] = trace(model)
+            result["biased"] = biased_experts(biased[0], ranks, biased[1])
             for name, folder in refused.items():
                 result[name] = refusal(lambda folder=folder: load(configure(folder, ranks)))
         with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
@@ -224,4 +245,5 @@ def on_cpu(generated, sharded, refused):
 
     import_once()
     results = {name: forked(lambda *_, folder=folder: generate(folder))[0] for name, folder in generated.items()}
-    return results | {"ranks": forked(on_rank, 2)}
+    results["stages"] = forked(partial(in_stages, generated["dense"]), 2)
+    return results | {"ranks": forked(on_rank, 2), "mtp": forked(partial(alone, mtp))[0]}

@@ -9,6 +9,13 @@ PLAIN_COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communic
 RUNNING = []  # an engine that is collected shuts down, which takes seconds; the harness ends the processes anyway
 
 
+def inspect_in_process():
+    """vLLM inspects each model class in a new process, which takes longer than a tiny model's whole start."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()
+
+
 def start(model, **arguments):
     """An ``LLM`` in this process: eager on a CPU, and with CUDA graphs for decoding on a GPU."""
     from vllm import LLM
@@ -32,7 +39,7 @@ def start(model, **arguments):
 
 
 @contextlib.contextmanager
-def tensor_parallel(rank, world_size, init_method, config=None):
+def tensor_parallel(rank, world_size, init_method, config=None, stages=1):
     """Joins the ranks of ``Engine.run(ranks=N)`` over gloo, so that vLLM's parallel layers can be built.
 
     On a GPU they share the first device, which NCCL would refuse.
@@ -45,7 +52,7 @@ def tensor_parallel(rank, world_size, init_method, config=None):
         current_platform.get_device_communicator_cls = lambda: PLAIN_COMMUNICATOR
     with set_current_vllm_config(config):
         init_distributed_environment(world_size, rank, init_method, rank if current_platform.is_cpu() else 0, "gloo")
-        initialize_model_parallel(world_size)
+        initialize_model_parallel(world_size // stages, stages)
         yield config
 
 

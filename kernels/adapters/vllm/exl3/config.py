@@ -5,22 +5,26 @@ from typing import Any
 
 import torch
 import vllm.envs as envs
+from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationMethods
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from ....checkpoints.headers import from_metadata, read_headers
+from ....exl3.architectures import check_architecture
 from ....exl3.format import Exl3Error
-from ....exl3.headers import SUFFIXES, Catalog, read_catalog
-from .linear import Exl3HeadMethod, Exl3LinearMethod
+from ....exl3.headers import Catalog, Layer, read_catalog
+from ....exl3.names import HEAD, in_tower
+from ....exl3.pack import Pack, is_float
+from .hooks import BUILDING
+from .linear import Exl3HeadMethod, Exl3LinearMethod, output_parts
 from .moe import Exl3MoEMethod
 
-# exllamav3 stores these apart even if the original checkpoint fused them.
-USUAL_MEMBERS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+logger = init_logger(__name__)
 
 
 class Exl3Config(QuantizationConfig):
@@ -42,7 +46,8 @@ class Exl3Config(QuantizationConfig):
                 )
             self.fp8 = self.fp8_class.from_config(settings)
         self.catalog = Catalog()
-        self.tied = False
+        self.source = ""
+        self.hf_config: dict[str, Any] = {}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Exl3Config":
@@ -70,6 +75,9 @@ class Exl3Config(QuantizationConfig):
             raise Exl3Error(
                 "EXL3 chooses its kernels by the batch size, so it cannot honour VLLM_BATCH_INVARIANT. Unset it."
             )
+        self.source, self.hf_config = model_name, hf_config.to_dict()
+        if warning := check_architecture(self.hf_config):
+            logger.warning_once(warning)
         if Path(model_name).is_dir():
             headers = read_headers(model_name)
         else:
@@ -82,65 +90,44 @@ class Exl3Config(QuantizationConfig):
                 "vLLM at a folder or repository with the converted weights: they are "
                 "needed even with --load-format dummy, to learn each layer's rate."
             )
-        self.tied = hf_config is not None and any(
-            getattr(config, "tie_word_embeddings", False) for config in (hf_config, hf_config.get_text_config())
-        )
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        self.catalog.add_names(hf_to_vllm_mapper._map_name)
+        if building := BUILDING.get():
+            building[1].add_names(hf_to_vllm_mapper._map_name)
         if self.fp8 is not None:
             self.fp8.apply_vllm_mapper(hf_to_vllm_mapper)
 
     def get_cache_scale_mapper(self) -> Any:
-        """The one mapper that every model's loader asks its quantization for."""
-        from vllm.model_executor.models.utils import WeightsMapper
-
-        mapper = (self.fp8 or QuantizationConfig).get_cache_scale_mapper()
-        if self.tied:
-            # exllamav3 adds a quantized copy of tied embeddings. The embeddings
-            # themselves are exact, and in memory anyway.
-            copies = {f"lm_head.{suffix}": None for suffix in SUFFIXES}
-            mapper |= WeightsMapper(orig_to_new_suffix=copies)
-        return mapper
-
-    def stored_names(self, layer: torch.nn.Module, prefix: str) -> list[str]:
-        """The catalog's names for the matrices that make up a linear layer."""
-        if prefix in self.catalog:
-            return [prefix]
-        leaf = prefix.rpartition(".")[2]
-        choices = [
-            [prefix.removesuffix(leaf) + member for member in mapping[leaf]]
-            for mapping in (self.packed_modules_mapping, USUAL_MEMBERS)
-            if leaf in mapping
-        ]
-        known = (names for names in choices if any(n in self.catalog for n in names))
-        return next(known, [prefix])
-
-    def expert_names(self, layer: RoutedExperts, prefix: str) -> list[list[str]]:
-        """The catalog's names for each expert's gate, then up, then down."""
-        kinds = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
-        experts = range(layer.moe_config.num_logical_experts)
-        return [[f"{prefix}.{e}.{kind}" for e in experts] for kind in kinds if kind]
+        return (self.fp8 or QuantizationConfig).get_cache_scale_mapper()
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        catalog = self.catalog
+        if building := BUILDING.get():
+            return self.method_for(building[1], layer, prefix)
+        # An unquantized draft model may be handed the target's config.
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    def member_names(self, pack: Pack, layer: LinearBase, prefix: str) -> list[str]:
+        return pack.member_names(prefix, self.packed_modules_mapping)
+
+    def method_for(self, pack: Pack, layer: Any, prefix: str) -> QuantizeMethodBase | None:
         if isinstance(layer, RoutedExperts):
-            kinds = self.expert_names(layer, prefix)
-            names = [name for kind in kinds for name in kind]
-            if catalog.all_or_none(names):
-                layers = [[catalog.layers[name] for name in kind] for kind in kinds]
-                return Exl3MoEMethod(layer.moe_config, catalog, layers)
-            if all(map(catalog.unquantized, names)):
+            kinds = [kind for kind in (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name) if kind]
+            kinds.append(layer.ckpt_down_proj_name)
+            if experts := pack.experts(prefix, layer.moe_config.num_logical_experts, kinds):
+                return Exl3MoEMethod(layer.moe_config, experts)
+            if is_float(pack.plain.find(f"{prefix}.0.{kinds[0]}")):
                 return None
-        elif isinstance(layer, ParallelLMHead):
-            names = self.stored_names(layer, prefix)
-            if names[0] in catalog.layers and not self.tied:
-                return Exl3HeadMethod(catalog, names)
+        elif isinstance(layer, VocabParallelEmbedding):
+            stored = pack.layers.find(prefix or HEAD) if isinstance(layer, ParallelLMHead) else None
+            return None if stored is None else Exl3HeadMethod(stored)
         elif isinstance(layer, LinearBase):
-            names = self.stored_names(layer, prefix)
-            if catalog.all_or_none([n for n in names if not catalog.unquantized(n)]):
-                return Exl3LinearMethod(catalog, names)
-            if self.fp8 is None or all(map(catalog.unquantized, names)):
+            members = pack.members(self.member_names(pack, layer, prefix))
+            if not members:
+                pack.check_unmatched(prefix, layer.input_size, output_parts(layer))
+            if any(isinstance(member, Layer) for member in members):
+                # A tower is decoded at load. Its batches are large, and its sizes rarely divide among ranks.
+                return UnquantizedLinearMethod() if in_tower(members[0].name) else Exl3LinearMethod(members)
+            if self.fp8 is None or (members and all(map(is_float, members))):
                 return UnquantizedLinearMethod()
             layer.quant_config = self.fp8  # the layer reads its block size there
         if self.fp8 is None:

@@ -1,24 +1,20 @@
 """What DeepSeek-V4 adds to EXL3: its own names, and wo_a stored in slices."""
 
-from functools import partial
 from typing import Any
 
 import torch
-from torch.nn import Module, ModuleDict
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
 
 from ....exl3 import deepseek_v4
 from ....exl3.format import Exl3Error
-from ....exl3.headers import SUFFIXES, Catalog, Layer
+from ....exl3.headers import Layer
+from ....exl3.pack import Pack
 from ....exl3.shards import Cut, Member, Shard
 from .config import Exl3Config
 from .linear import Exl3LinearMethod
-from .loading import SUPERSEDED, add_inlet, add_inlets
-
-HEAD_NAMES = {f"head.{suffix}": f"lm_head.{suffix}" for suffix in SUFFIXES}
 
 
 def adapt_exl3(vllm_config: VllmConfig) -> None:
@@ -52,38 +48,28 @@ class DeepseekV4Exl3Config(Exl3Config):
         if self.fp8 is not None and general.fp8 is not None:
             self.fp8.ignored_layers = general.fp8.ignored_layers  # already mapped
         self.packed_modules_mapping = general.packed_modules_mapping
-        self.catalog = general.catalog
-        self.catalog.add_names(lambda name: name.removeprefix("model."))
-        self.target_layers = hf_config.num_hidden_layers
+        self.catalog, self.source, self.hf_config = general.catalog, general.source, general.hf_config
         self.groups = hf_config.o_groups
 
-    def stored_names(self, layer: Any, prefix: str) -> list[str]:
-        parts = len(getattr(layer, "output_sizes", ()))
-        return deepseek_v4.stored_names(prefix, self.target_layers, parts)
+    def member_names(self, pack: Pack, layer: LinearBase, prefix: str) -> list[str]:
+        return deepseek_v4.stored_names(prefix, pack.depth, len(getattr(layer, "output_sizes", ())))
 
-    def expert_names(self, layer: Any, prefix: str) -> list[list[str]]:
-        (stem,) = self.stored_names(layer, prefix)
-        experts = range(layer.moe_config.num_logical_experts)
-        kinds = deepseek_v4.EXPERT_NAMES
-        return [[f"{stem}.{e}.{kind}" for e in experts] for kind in kinds]
-
-    def get_quant_method(self, layer: Any, prefix: str) -> QuantizeMethodBase | None:
+    def method_for(self, pack: Pack, layer: Any, prefix: str) -> QuantizeMethodBase | None:
         if prefix.endswith(".wo_a"):
-            (name,) = self.stored_names(layer, prefix)
-            if slices := deepseek_v4.output_slices(self.catalog, name, self.groups):
-                return Exl3WoAMethod(self.catalog, name, slices)
-        elif prefix.endswith(".fused_wkv_wgate"):
-            names = self.stored_names(layer, prefix)
-            if not any(name in self.catalog.layers for name in names):
-                return UnquantizedLinearMethod()
-        return super().get_quant_method(layer, prefix)
+            (name,) = self.member_names(pack, layer, prefix)
+            if slices := deepseek_v4.output_slices(pack.catalog, name, self.groups):
+                return Exl3WoAMethod(slices)
+        method = super().method_for(pack, layer, prefix)
+        if prefix.endswith("context_wkv_proj") and isinstance(method, Exl3LinearMethod):
+            method.copy = True
+        return method
 
 
 class Exl3WoAMethod(Exl3LinearMethod):
     """Each group of heads has a whole layer, `wo_a.slice.N`; a rank keeps its own."""
 
-    def __init__(self, catalog: Catalog, name: str, slices: list[Layer]) -> None:
-        super().__init__(catalog, [name])
+    def __init__(self, slices: list[Layer]) -> None:
+        super().__init__(slices)
         self.slices = slices
 
     def create_weights(
@@ -104,20 +90,10 @@ class Exl3WoAMethod(Exl3LinearMethod):
                 f"that divides {groups}."
             )
         own = Cut.share(groups, layer.tp_rank, layer.tp_size)
-        self.sources = list(range(own.start, own.stop))
         outputs = Cut.share(output_size // groups)
-        members = [Member([self.slices[group]], outputs) for group in self.sources]
+        members = [Member([stored], outputs) for stored in self.slices[own.start : own.stop]]
         self.hold(layer, Shard(members, Cut.share(input_size)))
         self.rank = outputs.size
-
-        # Modules named like the slices, so that every loader finds them unaided.
-        layer.slice = ModuleDict({str(group): Module() for group in range(groups)})
-        for group, stored in enumerate(self.slices):
-            receive = partial(self.receive, layer, shard_id=group)
-            add_inlets(layer.slice[str(group)], self.catalog, [stored], receive)
-        if self.names[0] in self.catalog.weights:
-            for suffix in SUPERSEDED:
-                add_inlet(layer, suffix, lambda param, tensor: None)
 
     def apply(self, layer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         raise Exl3Error(
@@ -131,7 +107,7 @@ class Exl3WoAMethod(Exl3LinearMethod):
         """Inverse RoPE and wo_a: [tokens, groups, rank]."""
         from ....inverse_rope import inverse_rope  # needs Triton
 
-        groups = len(self.sources)
+        groups = len(self.starts)
         x = inverse_rope(o, positions, cos_sin_cache).flatten(1)
         z = self.product(layer, x.unflatten(1, (groups, -1)), None, o.dtype)
         return z.unflatten(1, (groups, -1))[..., : self.rank].contiguous()

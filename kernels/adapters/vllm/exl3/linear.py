@@ -1,22 +1,23 @@
 """EXL3 linear layers, of any parallelism, and heads."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn import Parameter
-from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, QKVParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from ....exl3.format import TILE, Exl3Error
-from ....exl3.headers import Catalog
+from ....exl3.format import TILE
+from ....exl3.headers import Layer
+from ....exl3.ledger import Ledger, joined_bias
+from ....exl3.pack import Matrix, member_cuts, member_sizes
 from ....exl3.packed import Packed, Run
-from ....exl3.shards import Cut, Member, Shard, cut_members, padded
-from .loading import add_inlets, add_storage, bypasses_loaders, storage
-
-QKV: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
+from ....exl3.shards import Cut, Member, Shard
+from .storage import Exl3Method, add_parameter, add_storage, put, shard_claims, write
 
 
 def exl3_linear(
@@ -55,14 +56,22 @@ def exl3_linear_fake(
 direct_register_custom_op("exl3_linear", exl3_linear, fake_impl=exl3_linear_fake)
 
 
-class Exl3LinearMethod(LinearMethodBase):
-    """One layer's method. `names` are its matrices, of which some may be bf16."""
+def output_parts(layer: LinearBase) -> list[int]:
+    """The sizes of the parts of a layer's output, such as q, k and v, over all ranks and without replicas."""
+    if isinstance(layer, QKVParallelLinear):
+        heads, kv_heads = layer.total_num_heads, layer.total_num_kv_heads
+        return [heads * layer.head_size, kv_heads * layer.head_size, kv_heads * layer.v_head_size]
+    return list(getattr(layer, "output_sizes", [layer.output_size]))
 
-    def __init__(self, catalog: Catalog, names: list[str]) -> None:
-        self.catalog, self.names = catalog, names
-        self.may_stay_empty = bypasses_loaders()
-        self.sources: list[int] = []  # for each member, its matrix's first part
-        self.plain: dict[int, tuple[int, Cut]] = {}  # bf16 parts: first row, and cut
+
+class Exl3LinearMethod(LinearMethodBase, Exl3Method):
+    """One layer's method. `members` are its matrices, of which some may be bf16."""
+
+    def __init__(self, members: Sequence[Matrix]) -> None:
+        self.members = members
+        self.copy = False  # whether the layer repeats the matrices of other layers
+        self.cuts: list[tuple[int, Cut]] = []  # this rank's outputs in order: each a member, and a range of it
+        self.plain: dict[int, tuple[int, int]] = {}  # for the cuts of bf16 members, their rows in `exl3_plain`
 
     def create_weights(
         self,
@@ -83,33 +92,20 @@ class Exl3LinearMethod(LinearMethodBase):
             shares, rank = ranks // copies, layer.tp_rank % ranks // copies
             parts.append(Cut.share(size * shares, rank, shares))
 
-        layers = [self.catalog.layers.get(name) for name in self.names]
-        found = [stored for stored in layers if stored is not None]
-        if len(layers) > len(parts) or len(found) < len(layers) < len(parts):
-            raise Exl3Error(
-                f"{found[0].name}.trellis is one of {len(layers)} matrices of "
-                f"{layer.prefix}, which do not line up with its {len(parts)} parts."
-            )
-        if len(found) == len(layers):
-            members = cut_members(found, parts)
-        else:
-            members, rows = [], 0
-            for index, (stored, part) in enumerate(zip(layers, parts, strict=True)):
-                if stored is None:
-                    self.plain[index] = rows, part
-                    rows += part.stop - part.start
-                else:
-                    members.append((index, Member([stored], part)))
-        self.sources = [source for source, _ in members]
-        self.hold(layer, Shard([member for _, member in members], inputs))
-        add_inlets(layer, self.catalog, found, partial(self.receive, layer))
+        self.sizes = member_sizes(self.members, [part.size for part in parts])
+        self.cuts = member_cuts(self.sizes, parts)
+        quantized, rows = [], 0
+        for index, (member, cut) in enumerate(self.cuts):
+            if isinstance(stored := self.members[member], Layer):
+                quantized.append(Member([stored], cut))
+            else:
+                self.plain[index] = rows, (rows := rows + cut.stop - cut.start)
+        self.hold(layer, Shard(quantized, inputs))
         if self.plain:
-            weight = torch.empty(rows, input_size_per_partition, dtype=params_dtype)
-            layer.weight = Parameter(weight, requires_grad=False)
-            vars(layer.weight).update(weight_loader=partial(self.receive, layer, "weight"))
+            add_parameter(layer, "exl3_plain", torch.empty(rows, input_size_per_partition, dtype=params_dtype))
 
     def hold(self, layer: Any, shard: Shard) -> None:
-        self.shard = shard
+        self.layer, self.shard = layer, shard
         self.trellises = [f"exl3_trellis{index}" for index in range(len(shard.runs))]
         self.codebooks = " ".join(run.codebook for run in shard.runs)
         self.starts = list(shard.starts)
@@ -117,23 +113,29 @@ class Exl3LinearMethod(LinearMethodBase):
         add_storage(layer, shard)
         # LoRA and MLA learn a quantized layer's device from this name.
         layer.register_buffer("qweight", torch.empty(0), persistent=False)
-        if len(shard.members) == 1:
-            size = shard.members[0].outputs.size
-            layer.weight_loader = partial(load_bias, layer.weight_loader, size)
 
-    def receive(self, layer: Any, suffix: str, param: Parameter, tensor: torch.Tensor, shard_id: Any = None) -> None:
-        part = shard_id[0] if isinstance(shard_id, tuple) else shard_id or 0
-        part = QKV.get(part, part)
-        if part in self.plain:
-            row, cut = self.plain[part]
-            rows = tensor[cut.start : cut.stop]
-            layer.weight.data[row : row + len(rows)] = rows
-        for member, source in enumerate(self.sources):
-            if source == part:
-                self.shard.load(storage(layer), member, 0, suffix, tensor)
+    def claim(self, ledger: Ledger, path: str) -> None:
+        claims = shard_claims(self.layer, self.shard)
+        for index in self.plain:
+            claims.append((f"{self.members[self.cuts[index][0]].name}.weight", partial(self._receive_plain, index)))
+        if biases := ledger.pack.biases(self.members, self.layer.bias is not None):
+            vars(self.layer.bias).update(weight_loader=write)
+            claims += joined_bias(biases, self.sizes, self._receive_bias)
+        ledger.claim(path, claims, [m for m in self.members if isinstance(m, Layer)], self.copy)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self.shard.check_loaded(self.may_stay_empty)
+    def _receive_plain(self, index: int, weight: torch.Tensor) -> None:
+        cut, inputs = self.cuts[index][1], self.shard.inputs
+        put(
+            self.layer,
+            "exl3_plain",
+            slice(*self.plain[index]),
+            weight[cut.start : cut.stop, inputs.start : inputs.stop],
+        )
+
+    def _receive_bias(self, bias: torch.Tensor) -> None:
+        starts = list(accumulate(self.sizes, initial=0))
+        pieces = [bias[starts[member] :][cut.start : cut.stop] for member, cut in self.cuts]
+        put(self.layer, "bias", slice(None), torch.cat(pieces))
 
     def product(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         """Padding included. `x` is [rows, inputs] or [rows, members, inputs]."""
@@ -157,9 +159,8 @@ class Exl3LinearMethod(LinearMethodBase):
         else:
             y = self.product(layer, rows, None, dtype)
             pieces = [y[:, start:stop] for start, stop in self.shard.columns]
-            for index, (row, cut) in self.plain.items():
-                weight = layer.weight[row : row + cut.stop - cut.start]
-                pieces.insert(index, F.linear(rows.to(dtype), weight.to(dtype)))
+            for index, (start, stop) in self.plain.items():
+                pieces.insert(index, F.linear(rows.to(dtype), layer.exl3_plain[start:stop].to(dtype)))
             y = self.widen(torch.cat(pieces, 1))
             y = y if bias is None else y + bias
         return y.view(*x.shape[:-1], y.shape[1])
@@ -171,6 +172,10 @@ class Exl3LinearMethod(LinearMethodBase):
 class Exl3HeadMethod(Exl3LinearMethod):
     """A `ParallelLMHead`, whose shards of the vocabulary may start anywhere."""
 
+    def __init__(self, stored: Layer) -> None:
+        super().__init__([stored])
+        self.stored = stored
+
     def create_weights(
         self,
         layer: Any,
@@ -181,20 +186,24 @@ class Exl3HeadMethod(Exl3LinearMethod):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        stored, tokens = self.catalog.layers[self.names[0]], layer.shard_indices
+        stored, tokens = self.stored, layer.shard_indices
         start, stop = tokens.org_vocab_start_index, tokens.org_vocab_end_index
         member = Member([stored], Cut(start, stop, layer.org_vocab_size))
-        self.sources = [0]
         self.padding = output_partition_sizes[0] - (stop - start)
-        self.may_stay_empty = True  # a drafter's head, which the target's replaces
         self.hold(layer, Shard([member], Cut.share(input_size), overlap=True))
         self.whole = self.whole and not self.padding
-        add_inlets(layer, self.catalog, [stored], partial(self.receive, layer))
+
+    def finish(self, layer: Any, for_lora: bool) -> None:
+        """Called once the model is built, and may have tied the head to its embeddings."""
+        if hasattr(layer, "weight"):  # the embeddings are exact, and in memory anyway
+            for name in ("exl3_suh", "exl3_svh", "qweight", *self.trellises):
+                delattr(layer, name)
+            layer.quant_method = UnquantizedEmbeddingMethod()
+        elif for_lora:  # its logits processor asks the weight for a dtype and a device
+            layer.weight = layer.qweight.new_empty(0)
+
+    def claim(self, ledger: Ledger, path: str) -> None:
+        ledger.claim(path, shard_claims(self.layer, self.shard))
 
     def widen(self, y: torch.Tensor) -> torch.Tensor:
         return F.pad(y, (0, self.padding)) if self.padding else y
-
-
-def load_bias(load: Callable[..., None], size: int, param: Parameter, tensor: torch.Tensor, *shard_id: Any) -> None:
-    """exllamav3 pads a bias like its weight, which the stock loaders do not expect."""
-    load(param, tensor[:size] if len(tensor) == padded(size) else tensor, *shard_id)

@@ -1,0 +1,162 @@
+"""Closed loading: each EXL3 tensor of a pack goes to one layer, is a known leftover, or stops the start-up."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .architectures import RENAMED
+from .embeddings import GROUP, decode_table
+from .format import Exl3Error, reconstruct, unpack_signs
+from .headers import MISMATCH, SUFFIXES, Layer
+from .names import SPLIT, in_tower, normal_form
+from .pack import Matrix, Pack
+from .shards import padded
+
+Receiver = Callable[[Tensor], None]
+Claims = list[tuple[str, Receiver]]  # the name of a tensor, and what takes it
+
+# What a quantized matrix supersedes. The converter and overlays may leave these in the files.
+SUPERSEDED = ("weight", "bias", "weight_scale", "weight_scale_inv", "scale")
+
+
+class Ledger:
+    """Layers ``claim`` tensors, ``close`` accounts for the others, and ``route`` hands them out."""
+
+    def __init__(self, pack: Pack) -> None:
+        self.pack = pack
+        self._receivers: dict[str, list[Receiver]] = {}
+        self._owners: dict[str, str] = {}
+        self._dropped: set[str] = set()
+        self._arrived: set[str] = set()
+        self._renamed = RENAMED.get(pack.config.get("model_type", ""), {})
+
+    def claim(self, owner: str, claims: Claims, elsewhere: Iterable[Layer] = (), copy: bool = False) -> None:
+        """``elsewhere`` are the layer's matrices that other ranks hold. A ``copy`` repeats another layer's."""
+        for name, receiver in claims:
+            if not copy and self._owners.setdefault(name, owner) != owner:
+                raise Exl3Error(f"{name} matches both {self._owners[name]} and {owner}. {MISMATCH}")
+            self._receivers.setdefault(name, []).append(receiver)
+        for layer in elsewhere:
+            self._dropped.update(f"{layer.name}.{suffix}" for suffix in (*layer.suffixes, "bias"))
+
+    def close(self, whole: bool, towers: bool) -> None:
+        """Refuse a trellis that no layer has claimed, unless it is for a part of the pack that was not built.
+
+        ``whole`` says that the model has all its decoder layers, and ``towers`` that it has its encoders.
+        """
+        pack = self.pack
+        own = {*(layer.name for layer in pack.layers.values()), *pack.tables.values()}
+        taken = {name for name in own if f"{name}.trellis" in self._receivers or f"{name}.trellis" in self._dropped}
+        built = {pack.block(name) for name in taken} - {None}
+        for name in sorted(own - taken):
+            expected = towers if in_tower(name) else whole or pack.block(name) in built
+            if expected and not pack.is_head(name):  # the converter adds a head to models with tied embeddings
+                raise Exl3Error(f"No layer of the model takes {name}.trellis. {MISMATCH}")
+        unused = {*pack.stored.layers, *pack.stored.tables} - taken
+        self._dropped |= {f"{name}.{suffix}" for name in unused for suffix in (*SUFFIXES, "signs", "bias")}
+        originals = {normal_form(original, pack.depth) for name in own for original in _originals(name)}
+        for stem in {plain.name for plain in pack.plain.values()}:
+            if normal_form(stem, pack.depth) in originals:
+                self._dropped |= {f"{stem}.{s}" for s in SUPERSEDED if s != "bias" or stem not in taken}
+
+    def route(self, tensors: Iterable[tuple[str, Tensor]], once: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Hand out the claimed tensors, and yield those for the model's own loader. ``once`` refuses repeats."""
+        for name, tensor in tensors:
+            if name in self._receivers:
+                if once and name in self._arrived:
+                    raise Exl3Error(f"Two files of the pack hold {name}. Remove the stale one.")
+                self._arrived.add(name)
+                for receiver in self._receivers[name]:
+                    receiver(tensor)
+            elif name in self._dropped:
+                continue
+            elif name.rpartition(".")[2] in SUFFIXES:
+                raise Exl3Error(
+                    f"{name} was not in the pack's headers at start-up. New weights must have the same tensors, "
+                    "rates and codebooks; restart the engine to load another pack."
+                )
+            else:
+                old = next((ending for ending in self._renamed if name.endswith(ending)), "")
+                yield name.removesuffix(old) + self._renamed.get(old, ""), tensor
+
+    def check_arrived(self) -> None:
+        if missing := sorted(self._receivers.keys() - self._arrived):
+            raise Exl3Error(
+                f"{missing[0]} is in the pack's headers, but was never loaded ({len(missing)} such tensors). "
+                "Load the pack with the default load format."
+            )
+
+
+def _originals(name: str) -> Iterator[str]:
+    """The unquantized matrices that the quantized one may have been made from."""
+    parent, _, leaf = name.rpartition(".")
+    yield name.partition(".slice.")[0]
+    yield from (f"{parent}.{fused}" for fused, parts in SPLIT.items() if leaf in parts)
+
+
+def gather(names: Sequence[str], finish: Callable[[Mapping[str, Tensor]], None]) -> Claims:
+    """Claims that call ``finish`` whenever all of these tensors have arrived."""
+    held: dict[str, Tensor] = {}
+    names = list(dict.fromkeys(names))
+
+    def receive(name: str, tensor: Tensor) -> None:
+        held[name] = tensor.clone()  # a weight transfer may reuse its buffer
+        if len(held) == len(names):
+            finish(held)
+            held.clear()
+
+    return [(name, partial(receive, name)) for name in names]
+
+
+def decoded_weight(
+    members: Sequence[Matrix], sizes: Sequence[int], inputs: int, device: torch.device, deliver: Receiver
+) -> Claims:
+    """Claims that join ``members``, without their padding, into one ordinary weight [outputs, inputs]."""
+    for member in members:
+        if padded(member.inputs) != padded(inputs):
+            raise Exl3Error(f"{member.name} has {member.inputs} inputs, but the model's layer has {inputs}. {MISMATCH}")
+
+    def decode(member: Matrix, held: Mapping[str, Tensor]) -> Tensor:
+        def get(suffix: str) -> Tensor:
+            return held[f"{member.name}.{suffix}"].to(device)
+
+        if not isinstance(member, Layer):
+            return get("weight").float()
+        suh, svh = (get(f"{s}h") if f"{s}h" in member.suffixes else unpack_signs(get(s)) for s in ("su", "sv"))
+        return reconstruct(get("trellis"), suh, svh, member.codebook) * member.factor
+
+    def finish(held: Mapping[str, Tensor]) -> None:
+        deliver(torch.cat([decode(member, held)[:size, :inputs] for member, size in zip(members, sizes, strict=True)]))
+
+    suffixes = [member.suffixes if isinstance(member, Layer) else ("weight",) for member in members]
+    return gather([f"{m.name}.{suffix}" for m, own in zip(members, suffixes, strict=True) for suffix in own], finish)
+
+
+def joined_bias(names: Sequence[str], sizes: Sequence[int], deliver: Receiver) -> Claims:
+    """Claims that join the members' biases, without their padding."""
+
+    def finish(held: Mapping[str, Tensor]) -> None:
+        deliver(torch.cat([held[name][:size] for name, size in zip(names, sizes, strict=True)]))
+
+    return gather(names, finish)
+
+
+def decoded_table(
+    pack: Pack, name: str, shape: tuple[int, int], dtype: torch.dtype, device: torch.device, deliver: Receiver
+) -> Claims:
+    """Claims that decode a quantized embedding table to ``shape`` in the host's memory."""
+    tokens, width = pack.stored.tables[name]
+    if tokens != shape[0] or not 0 <= width - shape[1] < GROUP:
+        raise Exl3Error(
+            f"{name}.trellis holds {tokens} tokens of {width} channels, but the model's table is {list(shape)}. "
+            f"{MISMATCH}"
+        )
+
+    def finish(held: Mapping[str, Tensor]) -> None:
+        table = torch.empty(shape, dtype=dtype, device="cpu")
+        decode_table(held[f"{name}.trellis"], held[f"{name}.signs"].to(device), table)
+        deliver(table)
+
+    return gather([f"{name}.trellis", f"{name}.signs"], finish)
