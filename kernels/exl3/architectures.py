@@ -61,6 +61,11 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return text
 
 
+def pads_value_heads(config: Mapping[str, Any]) -> bool:
+    """Whether ``v_proj`` is stored with each head padded to the size of a key head."""
+    return str(text_config(config).get("model_type")).startswith("mimo_v2")
+
+
 def output_factor(config: Mapping[str, Any], name: str) -> float:
     """What to multiply the output of the quantized matrix ``name`` by, for the model to be the original one.
 

@@ -201,6 +201,36 @@ def phi3():
     return pack
 
 
+def mimo_v2():
+    """The converter pads each value head to the size of a key head, and folds the values' scale into o_proj."""
+    heads = {"head_dim": 192, "v_head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 4}
+    pack = transformer(
+        "MiMoV2ForCausalLM",
+        "mimo_v2_flash",
+        hidden_size=256,
+        intermediate_size=256,
+        hidden_act="silu",
+        layernorm_epsilon=1e-5,
+        attention_bias=False,
+        attention_value_scale=0.25,
+        hybrid_layer_pattern=[0, 0],
+        moe_layer_freq=[0, 0],
+        rope_theta=10000,
+        **heads,
+    )
+    for index in range(2):
+        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+        for name in "qkv":
+            pack.exl3(f"{attention}.{name}_proj", 256, 768)
+        pack.exl3(f"{attention}.o_proj", 512, 256)
+        values = pack.twin[f"{attention}.v_proj.weight"]
+        pack.twin[f"{attention}.v_proj.weight"] = values.unflatten(0, (4, 192))[:, :128].flatten(0, 1)
+        pack.twin[f"{attention}.o_proj.weight"] *= 4
+        for name in ("gate", "up", "down"):
+            pack.exl3(f"{mlp}.{name}_proj", 256, 256)
+    return pack
+
+
 def gpt_oss():
     """Experts with biases and gpt-oss's activation, padded sizes, attention sinks and a sliding window."""
     settings = {"hidden_size": 320, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 4}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engine.exl3_packs import FP8, gpt_oss, llama, phi3, qwen3_moe, with_mtp
+from tests.engine.exl3_packs import FP8, gpt_oss, llama, mimo_v2, phi3, qwen3_moe, with_mtp
 
 SERIES = ["vllm/0.35.0", "vllm/0.28.0"]
 GENERATED = ["dense", "moe", "gpt-oss"]
@@ -56,6 +56,7 @@ def packs(tmp_path_factory):
         "fp8": llama(with_fp8=True).save(root / "fp8", non_routed_quantization=FP8),
         "gpt-oss": gpt_oss().save(root / "gpt-oss"),
         "split": phi3().save(root / "split"),
+        "mimo": mimo_v2().save(root / "mimo"),
         "mtp": with_mtp().save(root / "mtp"),
         "padded": qwen3_moe(200).save(root / "padded"),
         "refused": {name: (pack.save(root / name), message) for name, (pack, message) in refused_packs().items()},
@@ -73,6 +74,7 @@ def outcome(request, engines, packs):
             sharded={
                 "dense": (packs["fp8"], {}),
                 "moe": (packs["moe"], {}),
+                "mimo": (packs["mimo"], {}),
                 "split": (packs["split"], {}),
                 "expert parallel": (packs["padded"], {"enable_expert_parallel": True}),
             },
@@ -114,7 +116,9 @@ def test_generates_them_under_cuda_graphs(engines, packs, series, model, compile
     assert "Capturing" in result.log
 
 
-@pytest.mark.parametrize(("model", "layers"), [("dense", 8), ("split", 9), ("moe", 6), ("expert parallel", 6)])
+@pytest.mark.parametrize(
+    ("model", "layers"), [("dense", 8), ("split", 9), ("mimo", 9), ("moe", 6), ("expert parallel", 6)]
+)
 def test_each_of_two_ranks_holds_its_share(outcome, model, layers):
     for rank in outcome["ranks"]:
         result = rank[model]

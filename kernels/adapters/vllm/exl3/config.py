@@ -7,7 +7,7 @@ import torch
 import vllm.envs as envs
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationMethods
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -15,7 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from ....checkpoints.headers import from_metadata, read_headers
-from ....exl3.architectures import check_architecture
+from ....exl3.architectures import check_architecture, pads_value_heads
 from ....exl3.format import Exl3Error
 from ....exl3.headers import Catalog, Layer, read_catalog
 from ....exl3.names import HEAD, in_tower
@@ -126,7 +126,9 @@ class Exl3Config(QuantizationConfig):
                 pack.check_unmatched(prefix, layer.input_size, output_parts(layer))
             if any(isinstance(member, Layer) for member in members):
                 # A tower is decoded at load. Its batches are large, and its sizes rarely divide among ranks.
-                return UnquantizedLinearMethod() if in_tower(members[0].name) else Exl3LinearMethod(members)
+                if in_tower(members[0].name):
+                    return UnquantizedLinearMethod()
+                return Exl3LinearMethod(members, isinstance(layer, QKVParallelLinear) and pads_value_heads(pack.config))
             if self.fp8 is None or (members and all(map(is_float, members))):
                 return UnquantizedLinearMethod()
             layer.quant_config = self.fp8  # the layer reads its block size there

@@ -67,8 +67,8 @@ def output_parts(layer: LinearBase) -> list[int]:
 class Exl3LinearMethod(LinearMethodBase, Exl3Method):
     """One layer's method. `members` are its matrices, of which some may be bf16."""
 
-    def __init__(self, members: Sequence[Matrix]) -> None:
-        self.members = members
+    def __init__(self, members: Sequence[Matrix], padded_values: bool = False) -> None:
+        self.members, self.padded_values = members, padded_values
         self.copy = False  # whether the layer repeats the matrices of other layers
         self.cuts: list[tuple[int, Cut]] = []  # this rank's outputs in order: each a member, and a range of it
         self.plain: dict[int, tuple[int, int]] = {}  # for the cuts of bf16 members, their rows in `exl3_plain`
@@ -91,6 +91,8 @@ class Exl3LinearMethod(LinearMethodBase, Exl3Method):
             copies = getattr(layer, "num_kv_head_replicas", 1) if index else 1
             shares, rank = ranks // copies, layer.tp_rank % ranks // copies
             parts.append(Cut.share(size * shares, rank, shares))
+        if self.padded_values:
+            parts[2] = Cut(*(edge // layer.v_head_size * layer.head_size for edge in parts[2]))
 
         self.sizes = member_sizes(self.members, [part.size for part in parts])
         self.cuts = member_cuts(self.sizes, parts)
@@ -109,7 +111,9 @@ class Exl3LinearMethod(LinearMethodBase, Exl3Method):
         self.trellises = [f"exl3_trellis{index}" for index in range(len(shard.runs))]
         self.codebooks = " ".join(run.codebook for run in shard.runs)
         self.starts = list(shard.starts)
-        self.whole = not self.plain and shard.outputs == sum(stop - start for start, stop in shard.columns)
+        self.whole = not (self.plain or self.padded_values) and shard.outputs == sum(
+            stop - start for start, stop in shard.columns
+        )
         add_storage(layer, shard)
         # LoRA and MLA learn a quantized layer's device from this name.
         layer.register_buffer("qweight", torch.empty(0), persistent=False)
@@ -161,6 +165,8 @@ class Exl3LinearMethod(LinearMethodBase, Exl3Method):
             pieces = [y[:, start:stop] for start, stop in self.shard.columns]
             for index, (start, stop) in self.plain.items():
                 pieces.insert(index, F.linear(rows.to(dtype), layer.exl3_plain[start:stop].to(dtype)))
+            if self.padded_values:
+                pieces[2] = pieces[2].unflatten(1, (-1, layer.head_size))[..., : layer.v_head_size].flatten(1)
             y = self.widen(torch.cat(pieces, 1))
             y = y if bias is None else y + bias
         return y.view(*x.shape[:-1], y.shape[1])
