@@ -94,7 +94,10 @@ class Pack:
     def check_unmatched(self, prefix: str, inputs: int, outputs: Sequence[int]) -> None:
         """Refuse a linear layer that no name matches, if only a trellis could fill it, before it takes any memory."""
         shapes = {(padded(inputs), padded(size)) for size in (*outputs, sum(outputs))}
-        if not any((padded(plain.inputs), padded(plain.outputs)) in shapes for plain in self.plain.values()):
+        ordinary = (
+            m for m in self.plain.values() if self.block(m.name) == self.block(prefix) and m.name not in self.layers
+        )
+        if not any((padded(m.inputs), padded(m.outputs)) in shapes for m in ordinary):
             self._refuse_stand_in(prefix, [m for m in self.layers_beside(prefix) if (m.inputs, m.outputs) in shapes])
 
     def biases(self, members: Sequence[Matrix], wanted: bool) -> list[str]:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from forkq_kernels.exl3 import reconstruct
 from forkq_kernels.exl3.architectures import MATCHED
-from tests.engine.exl3_packs import CONVERTED, converted, qwen3_moe
+from tests.engine.exl3_packs import CONVERTED, converted, qwen3_moe, with_mtp
 
 SERIES = ["vllm/0.35.0", "vllm/0.28.0"]
 # DeepSeek-V4's attention needs a GPU; test_dsv4_exl3.py has that pack.
@@ -128,6 +128,15 @@ def test_lora_adds_to_the_logits_of_a_quantized_head(run, series, device):
     change -= change[8:].median()
     assert change[8:].abs().max() < 0.05 < change[:8].abs().mean() / 5
     assert (change[:8] - (base[1:9] - base[0])).abs().max() < 0.1
+
+
+@pytest.mark.gpu
+def test_an_exl3_mtp_drafter_leaves_the_logprobs_alone(engines, series, tmp_path):
+    options = {"language_model_only": True, "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    options |= like("qwen3.5") | OPTIONS["qwen3-next"] | {"folder": with_mtp().save(tmp_path)}
+    result = engines(series).run("exl3_converted:score", device="cuda", **options).value
+    assert (result["logprobs"][:-4] - expected("qwen3.5")).abs().mean() < 0.08
+    assert (result["logprobs"] - result["again"])[-4:].abs().median() < 0.08
 
 
 @pytest.mark.gpu
