@@ -57,7 +57,7 @@ def test_however_a_mod_makes_its_edit(demo, name):
 
 @pytest.mark.parametrize("target", ["demo/core.py", '"$1/core.py"'])
 def test_a_lone_script_gets_the_folder_that_it_expects(demo, target):
-    demo.run("import", "demo/1.0", demo.write("fix.sh", f"{SED} {target}\n"))
+    demo.run("import", "demo/1.0", demo.write("fix.sh", f"set -e\r\n{SED} {target}\r\n"))
     assert demo.result() == TRIPLED
 
 

@@ -133,7 +133,7 @@ def import_(
     if importer.failed:
         lines += ["Not imported:", *importer.failed]
     if problems:
-        lines += ["`forkq check` will report this; mend it in a checkout:", *problems]
+        lines += ["`forkq check` will report this; fix it in a checkout:", *problems]
     data = {
         "series": str(importer.series.name),
         "imported": [vars(result) for result in importer.results],

@@ -26,7 +26,7 @@ from forkq.upstream.pin import without_credentials
 
 @dataclass
 class Imported:
-    """What one input became. *notes* say what was mended or left out."""
+    """What one input became. *notes* say what was repaired or left out."""
 
     source: str
     patches: list[str] = field(default_factory=list)
@@ -135,7 +135,7 @@ class Importer:
             result.patches.append(name)
 
     def write(self) -> list[Problem]:
-        """Append the patches. Gives what ``check`` will say of them: a fork is mended more easily once it is in."""
+        """Append the patches. Gives the problems that ``check`` will find: they are easier to fix in a checkout."""
         self.stack.require("the result")
         if not self.texts:
             self._explain_nothing()

@@ -118,7 +118,7 @@ def _counted_end(body: list[str], stated: tuple[int, int]) -> int | None:
 
 
 def _is_whole(region: list[str], end: int, regular: int) -> bool:
-    """False when changed lines follow close behind the odd line at which a hunk would end."""
+    """Whether a hunk can end at a line without a sign. Changed lines right after it mean that it was wrapped."""
     rest = region[max(end, regular) :]
     close = rest[: rest.index("\n")] if "\n" in rest else rest
     after_blank = regular >= end and region[regular - 1 : regular] == ["\n"]

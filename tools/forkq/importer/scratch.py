@@ -61,7 +61,7 @@ class Scratch:
             (folder / "work" / top).symlink_to(self.site / top)
 
     def place(self, path: Path, source: bytes) -> Path:
-        """The script where it is, so that it finds the files beside it; a copy if it had to be mended."""
+        """The script where it is, so that it finds the files beside it; a copy if it had to be decoded or repaired."""
         if path.is_file() and path.read_bytes().replace(b"\r\n", b"\n") == source.replace(b"\r\n", b"\n"):
             return path.absolute()
         write_file(self.folder / "script" / path.name, File(source))
@@ -112,7 +112,7 @@ class Scratch:
         return [(kind, text) for kind, text in map(json.loads, (self.folder / "events").read_bytes().splitlines())]
 
     def strays(self) -> list[str]:
-        """What it put beside the package, where no patch can."""
+        """The files that the script put beside the package. A patch cannot hold those."""
         names = {path.name for path in self.site.glob("[!.]*")} - {*self.tops, self.dist_info}
         return sorted(name for name in names if not is_litter(name))
 

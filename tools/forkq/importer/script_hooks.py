@@ -114,7 +114,7 @@ class Hooks:
             return None
         spec = PathFinder.find_spec(name, path or [self.site])
         if spec and spec.origin and spec.origin.endswith(".py"):
-            spec.loader = _Hollow(name, spec.origin, self.version)
+            spec.loader = _StubLoader(name, spec.origin, self.version)
         return spec
 
     def run(self, script: str, source: bytes | None = None) -> None:
@@ -210,7 +210,7 @@ def _watch(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name("_forkq_watch", ast.Load()), name, ast.Load()), list(arguments), [])
 
 
-class _Hollow(SourceFileLoader):
+class _StubLoader(SourceFileLoader):
     """Gives a module its ``__file__`` and ``__path__``, and stand-ins for its names, without torch."""
 
     def __init__(self, name: str, path: str, version: str) -> None:

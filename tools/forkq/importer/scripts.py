@@ -89,7 +89,7 @@ def run_script(
         events += shell.skipped_edits(text, events)
     if doubt := _half_applied(events, untouched, run.output):
         if not options.allow_partial:
-            hint = "Mend the script or use the release that it was written for; --allow-partial takes it as it is."
+            hint = "Fix the script or use the release that it was written for; --allow-partial takes it as it is."
             raise ForkqError(f"{label} seems half-applied: {doubt}; no patch was added", hint)
         notes.append(f"it seems half-applied: {doubt}")
     if launch.arguments and not options.arguments:

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from forkq.base import limits
@@ -19,6 +20,7 @@ from forkq.base.tree import EXECUTABLE, File, write_file
 from forkq.importer import shell_tools
 from forkq.importer.scratch import Launch, Scratch
 
+_MOD_FILES = 2000  # a larger folder only happens to have a run.sh, and is not copied
 _SHEBANG = re.compile(r"#!.*\b(ba|da|z|k)?sh\b")
 
 
@@ -42,9 +44,11 @@ def launches(scratch: Scratch, path: Path, text: str, arguments: Sequence[str]) 
         raise ForkqError(f"{path} is a shell script, and bash is not on the PATH", "Install bash.")
     site, folder = str(scratch.site), scratch.folder / "mod"
     if path.is_file():
-        _mirror(path.absolute().parent, folder, site, deep=path.name == "run.sh")
+        beside = path.absolute().parent
+        is_mod = path.name == "run.sh" and not any(islice(beside.rglob("*"), _MOD_FILES, None))
+        _mirror(beside, folder, site, deep=is_mod)
     (folder / path.name).unlink(missing_ok=True)
-    write_file(folder / path.name, File(encode(shell_tools.redirect(text, site)), EXECUTABLE))
+    write_file(folder / path.name, _rewritten(text, site))
     moved = {key: shell_tools.redirect(value, site) for key, value in os.environ.items()}
     environment = {
         **os.environ,
@@ -67,14 +71,19 @@ def skipped_edits(text: str, events: Sequence[tuple[str, str]]) -> list[tuple[st
     return [("miss", p) for p in absent if re.search(rf"\bsed\b.*[\"' ](s\W|/)\^?{re.escape(p)}", text)]
 
 
+def _rewritten(script: str, site: str) -> File:
+    if script.partition("\n")[0].endswith("\r"):  # saved on Windows
+        script = script.replace("\r\n", "\n")
+    return File(encode(shell_tools.redirect(script, site)), EXECUTABLE)
+
+
 def _mirror(source: Path, target: Path, site: str, *, deep: bool) -> None:
     """The files beside a script, with shell scripts rewritten. A mod's folder (*deep*) is copied, any other linked."""
     target.mkdir()
     for entry in source.iterdir():
         small = entry.is_file() and entry.stat().st_size <= limits.PATCH_BYTES and os.access(entry, os.R_OK)
         if small and entry.suffix in (".sh", ".bash"):
-            rewritten = shell_tools.redirect(decode(entry.read_bytes()), site)
-            write_file(target / entry.name, File(encode(rewritten), EXECUTABLE))
+            write_file(target / entry.name, _rewritten(decode(entry.read_bytes()), site))
         elif deep and small:
             shutil.copy(entry, target)
         elif deep and entry.is_dir() and not (entry.is_symlink() or entry.name[0] == "." or entry in target.parents):

@@ -14,7 +14,7 @@ FENCE_END = "-- \n"  # stands for a closing fence: like a mail's signature, it p
 
 
 def to_text(name: str, data: bytes, notes: list[str]) -> str:
-    """*data* decoded and with plain line feeds. What was mended is added to *notes*."""
+    """*data* decoded and with plain line feeds. What was repaired is added to *notes*."""
     if (unpacked := decompress(name, data)) is not data:
         data = unpacked
         notes.append("decompressed it")

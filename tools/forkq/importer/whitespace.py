@@ -30,7 +30,7 @@ def _unescaped(hunk: Hunk) -> Hunk:
 
 
 def _restored(hunk: Hunk, actual: list[str]) -> Hunk | None:
-    """None when the indentation differs in a way that no copying explains: then the code itself does."""
+    """*hunk* with the whitespace of *actual*. None if copying cannot explain the difference in indentation."""
     old = [line for line in hunk.lines if line[0] != "+"]
     tabs: dict[str, str] = {}
     for line, real in zip(old, actual, strict=True):

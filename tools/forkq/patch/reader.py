@@ -26,7 +26,7 @@ _EPOCH = re.compile(
     r"(1970-01-01|1969-12-31) \d\d:\d[05]:00(\.0+)?( |$)|(Thu Jan +1|Wed Dec 31) \d\d:\d[05]:00 19(70|69)"
 )
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
-_IMPORT_HINT = "Take it out of the series and bring it back with `forkq import`, which mends this."
+_IMPORT_HINT = "Take it out of the series and bring it back with `forkq import`, which repairs this."
 
 
 def read_patch(name: str, data: bytes, strip: int = 1, reverse: bool = False) -> Patch:
@@ -259,7 +259,7 @@ class _Parser:
         return hunk
 
     def skip_body(self) -> tuple[int, int]:
-        """Pass the hunk lines that no count covers. Other tools drop them in silence."""
+        """Skip and count the hunk lines beyond the counts of the @@ line. Other tools drop them in silence."""
         old = new = blank = 0
         while (line := self.peek()) and line[0] in " +-\\\n" and not starts_file(self.lines, self.index):
             if line == "-- \n":  # a mail's signature

@@ -20,7 +20,7 @@ def root() -> Path:
 
 
 def location(artifact: Artifact) -> Path:
-    """Under its real file name, so that installers can read it too."""
+    """Where *artifact* is cached: under its real file name, so that installers can read it too."""
     return root() / artifact.sha256 / artifact.filename
 
 

@@ -18,7 +18,7 @@ _NEWEST_GLIBC = 99
 
 @dataclass(frozen=True)
 class Target:
-    """The machine that a wheel is for. What is None is as on this one."""
+    """The machine that a wheel is for. A field that is None has this machine's value."""
 
     platform: str | None = None
     python: str | None = None
