@@ -14,11 +14,11 @@ BENCH ?= int8_head int8_head_engine main_proj wo_projection exl3
 help: ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-13s %s\n", $$1, $$2 }'
 
-wheels: $(TOOL)/.ready ## Build patched wheels into dist/ (SERIES=vllm/0.28.0 ARGS="--platform aarch64")
-	$(FORKQ_COMMAND) wheels $(SERIES) $(ARGS)
+wheels: $(TOOL)/.ready ## Build patched wheels into dist/ (SERIES=vllm/0.28.0 PROFILE=exl3 ARGS="--platform aarch64")
+	$(FORKQ_COMMAND) wheels $(SERIES) $(if $(PROFILE),--profile $(PROFILE)) $(ARGS)
 
 check: $(TOOL)/.ready ## Verify that every series applies fuzz-free and is sound
-	$(FORKQ_COMMAND) check $(SERIES) $(ARGS)
+	$(FORKQ_COMMAND) check $(SERIES) $(if $(PROFILE),--profile $(PROFILE)) $(ARGS)
 
 refresh: $(TOOL)/.ready ## Carry a series to another release (FROM=vllm/0.35.0 TO=latest)
 	$(FORKQ_COMMAND) refresh $(FROM) $(if $(TO),--to $(TO)) $(ARGS)

@@ -1,18 +1,23 @@
 """Generated queues for ``bench.tool``. It runs this as a process of its own, so that its own memory stays small."""
 
 import random
+import shutil
 import sys
 import zipfile
 from pathlib import Path
 
+import tomli_w
+
 from forkq.base import syntax
 from forkq.base.text import indentation
 from forkq.base.tree import Edit, File
+from forkq.check import subsets_of
 from forkq.patch import write_patch
 from forkq.patch.header import Header
 from forkq.queue import Queue, Series
 from forkq.queue.apply import Stack
 from forkq.queue.pinning import Origin, make_pin, start_series
+from forkq.queue.profiles import profiles_path
 from forkq.upstream.pin import SeriesName
 
 FILES = 500
@@ -82,8 +87,30 @@ def at_scale(folder: Path, patches: int) -> None:
     _add_patches(series, [[f"big/m{number % FILES}.py"] for number in range(patches)], 1)
 
 
+def add_profiles(queue: Queue, name: str, number: int) -> None:
+    """*number* profiles, each of a random half of the series' patches and what those need."""
+    series, chance = queue.series(name), random.Random(0)
+    names, subsets = series.listing.names, subsets_of(series)
+    halves = (subsets.completed(chance.sample(names, len(names) // 2)) for _ in range(number))
+    profiles = {f"profile-{index}": {"patches": sorted(half)} for index, half in enumerate(halves)}
+    (queue.root / profiles_path(series)).write_text(tomli_w.dumps(profiles))
+
+
+def with_profiles(folder: Path, release: str) -> None:
+    """100 patches that share 25 of *release*'s files of 500 lines or more, without profiles and with 20."""
+    series = _pinned(Queue.create(folder / "plain"), release)
+    tree = series.applied().tree
+    large = [
+        p for p in sorted(tree) if p.endswith(".py") and len(tree[p].lines) >= 500 and b"\n    def " in tree[p].data
+    ]
+    _add_patches(series, [[path] for path in random.Random(0).sample(large, 25) * 4], 1)
+    shutil.copytree(folder / "plain", folder / "profiles")
+    add_profiles(Queue(folder / "profiles"), release, 20)
+
+
 if __name__ == "__main__":
     scratch, old_release, new_release = sys.argv[1:]
     on_vllm(Path(scratch, "vllm"), old_release, new_release)
+    with_profiles(Path(scratch), new_release)
     for size in (100, 1000):
         at_scale(Path(scratch, str(size)), size)

@@ -50,6 +50,8 @@ def generated(scratch: Path) -> Rows:
         "forkq refresh, 50 files",
         median(forkq(scratch / "vllm", "refresh", PREVIOUS, "--to", version, "--dry-run"), allowed=(0, 3)),
     )
+    yield "forkq check, 100 patches on vLLM", median(forkq(scratch / "plain", "check"))
+    yield "forkq check, 100 patches on vLLM, 20 profiles", median(forkq(scratch / "profiles", "check"))
     for size in (100, 1000):
         queue = scratch / str(size)
 
@@ -96,6 +98,9 @@ def main() -> None:
     for name in ("check", "wheels", "refresh"):
         growth = costs[f"forkq {name}, 1000 patches"].seconds / costs[f"forkq {name}, 100 patches"].seconds
         print(f"{name} takes {growth:.1f} times as long for ten times the patches (target: at most 10)")
+    plain = "forkq check, 100 patches on vLLM"
+    growth = costs[f"{plain}, 20 profiles"].seconds / costs[plain].seconds
+    print(f"check takes {growth:.1f} times as long with 20 profiles (target: at most 3)")
     if options.plot:
         plot(costs, options.plot)
 

@@ -12,6 +12,7 @@ from forkq.base.errors import ForkqError as ForkqError
 from forkq.base.errors import Problem as Problem
 from forkq.outputs import wheel
 from forkq.queue import Queue as Queue
+from forkq.queue.selection import Selection
 from forkq.refresh import run
 from forkq.upstream.tags import Target
 
@@ -42,10 +43,10 @@ def list_series(queue: Queue) -> list[str]:
         return [str(series.name) for series in queue.all_series()]
 
 
-def check_series(queue: Queue, series: str) -> list[Problem]:
+def check_series(queue: Queue, series: str, *, profile: str | None = None) -> list[Problem]:
     """Everything that ``forkq check`` reports. The series passes if every problem is a warning."""
     with queue.reading():
-        return check.check_series(queue.series(series), types=True).problems
+        return check.check_everything(queue.series(series), Selection(profile))[0]
 
 
 def build_wheel(
@@ -56,10 +57,16 @@ def build_wheel(
     platform: str | None = None,
     python_version: str | None = None,
     from_source: bool = False,
+    profile: str | None = None,
 ) -> Path:
     """Build the patched wheel into the folder *out*, and return its path."""
     with queue.reading():
-        checked = wheel.prepare(queue.series(series), Target(platform, python_version), from_source=from_source)
+        checked = wheel.prepare(
+            queue.series(series),
+            Target(platform, python_version),
+            from_source=from_source,
+            selection=Selection(profile),
+        )
     return wheel.build(checked, Path(out).absolute()).path
 
 

@@ -1,18 +1,19 @@
 """The command layer: it parses arguments, calls the library and prints."""
 
-from forkq.commands import building, editing, installing, queues, refreshing
+from forkq.commands import bisecting, building, editing, installing, listing, queues, refreshing, reviewing
 
 COMMANDS = [
     queues.init,
     queues.pin,
-    queues.list_,
+    listing.list_,
     building.check,
     building.wheels,
+    bisecting.bisect,
     editing.checkout,
     editing.export,
     editing.import_,
     refreshing.refresh,
-    refreshing.review,
+    reviewing.review,
     installing.apply,
     installing.status,
     installing.revert,

@@ -1,35 +1,45 @@
 """``check`` and ``wheels``."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from forkq.base.errors import ForkqError, Problem, count, failures
+from forkq.base.errors import ForkqError, count, failures
 from forkq.commands.common import PATH, REFUSED, Session, command, problems_json, shown
+from forkq.commands.selecting import selecting
+
+if TYPE_CHECKING:
+    from forkq.queue.selection import Selection
 
 
 @command("check", "forkq check vllm/0.35.0")
 @click.argument("names", metavar="[SERIES]...", nargs=-1)
-def check(session: Session, names: tuple[str, ...]) -> int:
+@selecting
+def check(session: Session, names: tuple[str, ...], selection: "Selection") -> int:
     """Verify that series apply fuzz-free and leave sound Python.
 
-    By default every series. All problems are reported at once.
+    By default every series, and every profile of each. All problems are reported at once.
     """
-    from forkq.check import check_series
+    from forkq.check import check_everything
 
-    results: dict[str, list[Problem]] = {}
+    data, lines = [], list[object]()
     with session.queue.reading() as queue:
-        for series in [queue.series(name) for name in names] or queue.all_series():
+        for series in [queue.series(name) for name in names] or selection.offered_by(queue.all_series()):
             try:
-                results[str(series.name)] = check_series(series, types=True).problems
+                problems, profiles = check_everything(series, selection)
             except ForkqError as error:
-                results[str(series.name)] = error.as_problems()
-    lines: list[object] = []
-    for name, problems in results.items():
-        lines += [*problems, f"{name}: {count(len(failures(problems)), 'problem') if failures(problems) else 'ok'}"]
-    data = [
-        {"name": name, "ok": not failures(found), "problems": problems_json(found)} for name, found in results.items()
-    ]
+                problems, profiles = error.as_problems(), []
+            failed = failures(problems)
+            lines += [*problems, f"{series.name}: {count(len(failed), 'problem') if failed else 'ok'}"]
+            for profile in profiles:
+                verdict = count(len(profile.problems), "problem") if profile.problems else "ok"
+                lacking = f"not offered, for lack of {', '.join(profile.missing)}"
+                lines.append(f"  profile {profile.name}: {lacking if profile.missing else verdict}")
+            verdicts = [{"name": p.name, "ok": not p.problems, "missing": p.missing} for p in profiles]
+            data.append(
+                {"name": str(series.name), "ok": not failed, "problems": problems_json(problems), "profiles": verdicts}
+            )
     passed = all(entry["ok"] for entry in data)
     session.report({"ok": passed, "series": data}, lines or ["No series to check."])
     return 0 if passed else REFUSED
@@ -44,6 +54,7 @@ def check(session: Session, names: tuple[str, ...]) -> int:
 @click.option("--from-source", is_flag=True, help="Run upstream's own build, for a series that pins source.")
 @click.option("--no-build-isolation", is_flag=True, help="Run that build with the packages installed beside forkq.")
 @click.option("--keep-version", is_flag=True, help="Keep upstream's version exactly, for pins such as ==1.0+cpu.")
+@selecting
 def wheels(
     session: Session,
     names: tuple[str, ...],
@@ -54,6 +65,7 @@ def wheels(
     from_source: bool,
     no_build_isolation: bool,
     keep_version: bool,
+    selection: "Selection",
 ) -> None:
     """Build patched wheels.
 
@@ -65,10 +77,15 @@ def wheels(
     if names and everything:
         raise click.UsageError("Give series or --all, not both.")
     with session.queue.reading() as queue:
-        chosen = [queue.series(name) for name in names] or (queue.all_series() if everything else queue.newest_series())
+        chosen = [queue.series(name) for name in names] or selection.offered_by(
+            queue.all_series() if everything else queue.newest_series()
+        )
         if not chosen:
             raise ForkqError("the queue has no series", "Start one with `forkq pin vllm/latest`.")
-        prepared = [wheel.prepare(series, Target(platform, python), from_source=from_source) for series in chosen]
+        prepared = [
+            wheel.prepare(series, Target(platform, python), from_source=from_source, selection=selection)
+            for series in chosen
+        ]
     out = (out or (Path.cwd() if queue.shipped else queue.root) / "dist").absolute()
     built = [
         wheel.build(checked, out, isolated=not no_build_isolation, keep_version=keep_version) for checked in prepared

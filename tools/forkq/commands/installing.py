@@ -8,11 +8,13 @@ import click
 
 from forkq.base.errors import ForkqError, count
 from forkq.commands.common import PATH, REFUSED, Session, command
+from forkq.commands.selecting import selecting
 
 if TYPE_CHECKING:
     from forkq.outputs.install.locate import Installation
     from forkq.queue import Series
     from forkq.queue.manifest import Manifest
+    from forkq.queue.selection import Selection
 
 _VERBS = {  # for a real run, and for a dry run
     "applied": ("Applied", "Would apply"),
@@ -50,8 +52,15 @@ def _described(installation: "Installation", manifest: "Manifest | None") -> dic
         "series": manifest and manifest.series,
         "label": manifest and manifest.label,
         "via": manifest and manifest.via,
+        "selection": manifest and manifest.selection,
         "patches": [patch["name"] for patch in manifest.patches] if manifest else [],
     }
+
+
+def _selection_lines(manifest: "Manifest | None") -> list[str]:
+    from forkq.queue.selection import Selection
+
+    return [f"  selection: {Selection.recorded(manifest.selection)}"] if manifest and manifest.selection else []
 
 
 @command("apply", "forkq apply --python /opt/venv/bin/python")
@@ -59,12 +68,20 @@ def _described(installation: "Installation", manifest: "Manifest | None") -> dic
 @_target
 @_FORCE
 @click.option("--dry-run", is_flag=True, help="Check everything and list the patched files, but write nothing.")
+@selecting
 def apply(
-    session: Session, name: str | None, python: str | None, site: Path | None, force: bool, dry_run: bool
+    session: Session,
+    name: str | None,
+    python: str | None,
+    site: Path | None,
+    force: bool,
+    dry_run: bool,
+    selection: "Selection",
 ) -> None:
     """Patch an installed engine in place, all or nothing.
 
-    By default with the series of the installed version. Applying again changes nothing; a changed series upgrades.
+    By default with the series of the installed version. Applying again changes nothing; a changed series or
+    another selection replaces what is there.
     """
     from forkq.outputs.install.patching import apply_all
 
@@ -77,7 +94,7 @@ def apply(
             raise ForkqError(
                 f"{' or '.join(sorted(upstreams)) or 'the queue'} is not installed there", "Check --python."
             )
-        outcomes = apply_all(found, choices, named=bool(named), force=force, dry_run=dry_run)
+        outcomes = apply_all(found, choices, named=bool(named), force=force, dry_run=dry_run, selection=selection)
     entries, lines = [], []
     for outcome in outcomes:
         entry = _described(outcome.installation, outcome.manifest)
@@ -85,6 +102,7 @@ def apply(
         entries.append(entry | {"action": outcome.action, "files": files})
         verb = _VERBS[outcome.action][dry_run]
         lines.append(f"{verb}: {entry['series']} ({count(len(entry['patches']), 'patch')}) in {entry['location']}")
+        lines += _selection_lines(outcome.manifest)
         lines += (f"  {path}" for path in files if dry_run)
     session.report({"installations": entries, "dry_run": dry_run}, lines)
 
@@ -108,6 +126,7 @@ def status(session: Session, python: str | None, site: Path | None, require_patc
         data.append(entry | {"state": result.state, "drift": drift, "current": current.get(entry["series"])})
         origin = f", {entry['series']} ({entry['label']}, by {entry['via']})" if result.manifest else ""
         lines += [f"{result.installation}: {result.state}{origin}", *(f"  {name}" for name in entry["patches"])]
+        lines += _selection_lines(result.manifest)
         lines += (f"  {fault}: {path}" for path, fault in result.drift.items())
         if current.get(entry["series"]) is False:
             lines.append(f"The queue in {queue.root} has another version of {entry['series']}.")

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import click
 
-from forkq.base.errors import count
-from forkq.commands.common import REFUSED, Session, command, notice, problems_json
+from forkq.commands.common import Session, command
 
 
 @command("init", "forkq init --bundled")
@@ -61,26 +60,3 @@ def pin(
         lines = [f"Pinned {series.name}:", *(f"  {artifact.filename}" for artifact in series.pin.artifacts)]
         step = f"Next: `forkq checkout {series.name}` to write patches, or `forkq import {series.name} FILE`."
         session.report({"series": str(series.name), "pin": series.pin.as_dict()}, [*lines, step])
-
-
-@command("list", "forkq list vllm/0.35.0")
-@click.argument("name", metavar="[SERIES]", required=False)
-def list_(session: Session, name: str | None) -> int:
-    """Show the series, their patches and what each is for."""
-    data, lines, failed = [], [], False
-    with session.queue.reading() as queue:
-        for series in [queue.series(name)] if name else queue.all_series():
-            patches, problems = series.read()
-            source = series.pin.source
-            entries = [{"name": patch.name, "summary": patch.header.summary} for patch in patches]
-            data.append(
-                {"name": str(series.name), "source": source, "patches": entries, "problems": problems_json(problems)}
-            )
-            width = max((len(patch.name) for patch in patches), default=0)
-            lines.append(f"{series.name} ({source}, {count(len(series.listing.names), 'patch')})")
-            lines += (f"  {patch.name:{width}}  {patch.header.summary}".rstrip() for patch in patches)
-            for problem in problems:
-                notice(f"{series.name}: {problem}")
-                failed = True
-    session.report({"series": data}, lines or ["No series yet. Start one with `forkq pin vllm/latest`."])
-    return REFUSED if failed else 0

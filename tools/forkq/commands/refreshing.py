@@ -148,16 +148,3 @@ def _details(patch: "CarriedPatch", *, with_proposals: bool) -> Iterator[str]:
     for path, proposal in patch.proposals.items():
         yield f"There is a proposal for {path}{':' if with_proposals else '.'}"
         yield from (f"  {line}" for line in proposal.splitlines() if with_proposals)
-
-
-@command("review", "forkq review vllm/0.35.0 --against vllm/0.28.0 --format html > review.html")
-@click.argument("name", metavar="SERIES")
-@click.option("--against", metavar="SERIES|GIT_REF", help="Show only what changed since that series or revision.")
-@click.option("--format", "style", type=click.Choice(["text", "markdown", "html"]), default="text", show_default=True)
-def review(session: Session, name: str, against: str | None, style: str) -> None:
-    """Show what a series does, or what changed in it."""
-    from forkq.review import render, review_series
-
-    with session.queue.reading() as queue:
-        result = review_series(queue.series(name), against)
-    session.report(result.as_json(), [] if session.as_json else [render(result, style)])

@@ -175,7 +175,7 @@ def create(folder: Path, upstream: Upstream, kernels: Path) -> None:
         repository = Repository.create(scratch)
         ignored = ["__pycache__/", "*.orig", "*.rej", f"/{upstream.kernels_path}"]
         tracked = []
-        for path, file in _files(upstream):
+        for path, file in runnable_files(upstream):
             write_file(scratch / path, file)
             if file.binary or path not in upstream.tree:
                 ignored.append("/" + re.sub(r"([*?\[ ])", r"\\\1", path))
@@ -195,7 +195,7 @@ def create(folder: Path, upstream: Upstream, kernels: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _files(upstream: Upstream) -> Iterator[tuple[str, File]]:
+def runnable_files(upstream: Upstream) -> Iterator[tuple[str, File]]:
     """The tree, and the wheel's metadata: engines look their version up in it."""
     tree = upstream.tree
     yield from tree.items()

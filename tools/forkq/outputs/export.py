@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forkq.base.errors import ForkqError
 from forkq.base.git import Commit
-from forkq.base.text import encode
+from forkq.base.text import decode, encode
 from forkq.base.tree import Changes, is_inside, is_litter
 from forkq.outputs.checkout import Checkout, commit_text
 from forkq.patch import Patch, edits_between
@@ -34,6 +34,8 @@ def export(series: Series, folder: Path, *, force: bool = False) -> Exported:
         result = Exported(notices=[f"left out {path}, which git does not track" for path in checkout.untracked()])
         old = {patch.name: patch for patch in (series.read()[0] if force else series.patches())}
         texts = _patch_texts(series, checkout, old, result)
+        files = series.writes(list(texts), texts)
+        texts = {name: decode(data) for name in texts if isinstance(data := files[series.patch_folder / name], bytes)}
         if texts != {name: patch.text for name, patch in old.items()} or list(texts) != list(old):
             if not force and series.digest() != checkout.state.queue:
                 raise ForkqError(
@@ -42,7 +44,7 @@ def export(series: Series, folder: Path, *, force: bool = False) -> Exported:
                 )
             if not force:
                 _require_deliberate_removal(checkout, old, texts)
-            series.queue.commit(series.writes(list(texts), texts))
+            series.queue.commit(files)
         checkout.mark_exported(series.queue.lookup(series.name).digest())
     for name, text in texts.items():
         result.patches[name] = "added" if name not in old else "unchanged" if text == old[name].text else "changed"
@@ -73,7 +75,7 @@ def _patch_texts(series: Series, checkout: Checkout, old: dict[str, Patch], resu
     changes = checkout.git.changes([commit.id for commit in commits])
     stack = Stack(open_upstream(series.pin, series.queue.root))
     texts = {}
-    for commit, name in zip(commits, _names(commits, changes, old), strict=True):
+    for commit, name in zip(commits, _names(commits, changes, old, series.disabled), strict=True):
         litter = [path for path in changes[commit.id] if is_litter(path) and path not in stack.tree]
         result.notices += (f"left out {path}, a backup or cache" for path in litter)
         edits = edits_between(stack.tree, {path: f for path, f in changes[commit.id].items() if path not in litter})
@@ -99,7 +101,9 @@ def _require_linear(commits: Sequence[Commit], checkout: Checkout) -> None:
         parent = commit.id
 
 
-def _names(commits: Sequence[Commit], changes: dict[str, Changes], old: dict[str, Patch]) -> list[str]:
+def _names(
+    commits: Sequence[Commit], changes: dict[str, Changes], old: dict[str, Patch], disabled: Collection[str]
+) -> list[str]:
     """A commit's trailer names its patch. Without one, it takes over a patch that it evidently was, or a new name."""
     headers = [Header.from_message(commit.message) for commit in commits]
     names: dict[int, str] = {}
@@ -122,7 +126,7 @@ def _names(commits: Sequence[Commit], changes: dict[str, Changes], old: dict[str
         if index not in names:
             alike = [name for name, patch in unclaimed.items() if patch.header.summary == header.summary]
             alike += (name for name, patch in unclaimed.items() if _is_reworded(patch, changes[commits[index].id]))
-            names[index] = alike[0] if alike else patch_name(header.summary, taken | old.keys())
+            names[index] = alike[0] if alike else patch_name(header.summary, {*taken, *old, *disabled})
             taken.add(names[index])
             unclaimed.pop(names[index], None)
     return [names[index] for index in range(len(commits))]

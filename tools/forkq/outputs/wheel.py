@@ -17,13 +17,12 @@ from forkq.base.tree import Changes, File
 from forkq.check import Checked, check_series
 from forkq.queue import Series, manifest
 from forkq.queue.manifest import Manifest
+from forkq.queue.selection import WHOLE, Selection
 from forkq.upstream.archive import WheelTree
 from forkq.upstream.fetch import open_upstream
 from forkq.upstream.metadata import Row, read_record, rewrite_metadata, stated_version, write_record
 from forkq.upstream.tags import Target
 from forkq.upstream.zipwriter import add_file, copy_member
-
-_LABEL = r"([+.]forkq\.\d+\.h[0-9a-f]+(-\d[^-]*)?|-\d+forkq_\w+)"  # in the version, or in the build tag
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Built:
     removed: list[Path]
 
 
-def prepare(series: Series, target: Target, *, from_source: bool) -> Checked:
+def prepare(series: Series, target: Target, *, from_source: bool, selection: Selection = WHOLE) -> Checked:
     """Check *series* against the artifact that its wheel will be made from."""
     pin = series.pin
     if from_source and pin.source == "wheel":
@@ -46,7 +45,7 @@ def prepare(series: Series, target: Target, *, from_source: bool) -> Checked:
     if from_source and target != Target():
         raise ForkqError("a source build is for this machine", "Leave out --platform and --python-version.")
     artifact = None if from_source else target.choose(pin.artifacts)
-    return check_series(series, open_upstream(pin, series.queue.root, artifact)).require()
+    return check_series(series, open_upstream(pin, series.queue.root, artifact), selection=selection).require()
 
 
 def build(checked: Checked, out: Path, *, isolated: bool = True, keep_version: bool = False) -> Built:
@@ -90,16 +89,19 @@ def _write(
         sweep(out)
         with replacing(path) as stream:
             _repack(stream, stock, f"{name}-{version}", files, checked, described)
-        superseded = _superseded(path, [name, str(release), *tags[-3:]])
+        superseded = _superseded(path, [name, str(release), *tags[-3:]], described)
         for other in superseded:
             other.unlink()
     return path, superseded
 
 
-def _superseded(path: Path, parts: Sequence[str]) -> list[Path]:
-    """Other builds of the same release for the same machines."""
+def _superseded(path: Path, parts: Sequence[str], described: Manifest) -> list[Path]:
+    """Other builds of the same release and selection for the same machines."""
+    ending = f".{described.selection['label']}" if described.selection else ""
+    in_version = rf"[+.]forkq\.\d+\.h[0-9a-f]+{re.escape(ending)}(-\d[^-]*)?"
+    in_build_tag = rf"-\d+forkq_\d+_h[0-9a-f]+{ending.replace('.', '_')}"
     name, version, *tags = map(re.escape, parts)
-    pattern = re.compile(rf"{name}-{version}{_LABEL}-{'-'.join(tags)}")
+    pattern = re.compile(rf"{name}-{version}({in_version}|{in_build_tag})-{'-'.join(tags)}")
     return [other for other in sorted(path.parent.iterdir()) if other != path and pattern.fullmatch(other.name)]
 
 

@@ -9,7 +9,7 @@ _FIELD = re.compile(r"([A-Za-z][A-Za-z0-9-]*):[ \t]*(.*)")
 _TRAILER = re.compile(rf"{_FIELD.pattern}|\(cherry picked from .*")
 _KNOWN = re.compile(
     r"description|subject|author|from|date|origin|forwarded|bug(-\w+)?|last-update|applied-upstream|patch-name"
-    r"|(reviewed|acked|signed-off|co-authored)-by",
+    r"|requires|(reviewed|acked|signed-off|co-authored)-by",
     re.IGNORECASE,
 )
 _ADDRESS = re.compile(r"\S@\S")

@@ -17,8 +17,11 @@ from forkq.base.transaction import COMMITTED, PREPARED, Content, commit, locked
 from forkq.base.tree import File, FolderTree, git_mode, is_litter
 from forkq.patch import Patch
 from forkq.patch.reader import read_patch
-from forkq.queue.apply import Stack, apply_patches
-from forkq.queue.seriesfile import SeriesFile
+from forkq.queue.apply import Stack, Step, respell
+from forkq.queue.disabled import interleaved, stack_up
+from forkq.queue.history import History
+from forkq.queue.seriesfile import Entry, SeriesFile
+from forkq.upstream import Upstream
 from forkq.upstream.fetch import open_upstream
 from forkq.upstream.pin import DISTRIBUTION, Pin, SeriesName, read_pin
 
@@ -166,28 +169,53 @@ class Series:
             return SeriesFile(problems=(missing,))
         return SeriesFile.parse(decode_saved(limits.read(path, limits.SETTINGS_BYTES), where), where)
 
+    @property
+    def _files(self) -> set[str]:
+        paths = (path for path in self.patch_folder.rglob("*") if not path.is_dir())
+        return {path.relative_to(self.patch_folder).as_posix() for path in paths}
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """The listed patches, and those that are commented out, in order."""
+        return self.listing.with_disabled(self._files)
+
+    @cached_property
+    def disabled(self) -> list[str]:
+        return [entry.name for entry in self.entries if entry.disabled]
+
     def read(self) -> tuple[list[Patch], list[Problem]]:
-        """The patches that can be read, and what is wrong with the others and with the listing."""
+        """The enabled patches that can be read, and what is wrong with the others and with the listing."""
         patches, problems = [], list(self.listing.problems)
-        where = self.patch_folder.relative_to(self.queue.root).as_posix()
         for entry in self.listing.entries:
-            path = self.patch_folder / entry.name
             try:
-                if not path.is_file():
-                    raise ForkqError(f"listed in the series, but missing from {where}", "Restore it, or unlist it.")
-                if not path.resolve().is_relative_to(self.queue.root):
-                    raise ForkqError("a link that leads outside the queue", "Put a copy of the patch there.")
-                patches.append(
-                    read_patch(entry.name, limits.read(path, limits.PATCH_BYTES), entry.strip, entry.reverse)
-                )
+                patches.append(self._read(entry))
             except ForkqError as error:
                 problems += error.as_problems(entry.name)
         return patches, problems
 
+    def disabled_patches(self) -> list[Patch]:
+        """One that cannot be read has no files: a disabled patch fails nothing."""
+        patches = []
+        for entry in (entry for entry in self.entries if entry.disabled):
+            try:
+                patches.append(self._read(entry))
+            except ForkqError:
+                patches.append(Patch(entry.name, "", "", ()))
+        return patches
+
+    def _read(self, entry: Entry) -> Patch:
+        path = self.patch_folder / entry.name
+        if not path.is_file():
+            where = self.patch_folder.relative_to(self.queue.root).as_posix()
+            raise ForkqError(f"listed in the series, but missing from {where}", "Restore it, or unlist it.")
+        if not path.resolve().is_relative_to(self.queue.root):
+            raise ForkqError("a link that leads outside the queue", "Put a copy of the patch there.")
+        return read_patch(entry.name, limits.read(path, limits.PATCH_BYTES), entry.strip, entry.reverse)
+
     def unlisted(self) -> list[str]:
-        """Patch files that the series does not name: no wheel would have them."""
-        paths = (path for path in self.patch_folder.rglob("*") if path.suffix in (".patch", ".diff"))
-        return sorted({path.relative_to(self.patch_folder).as_posix() for path in paths} - set(self.listing.names))
+        """Patch files that the series names nowhere, not even in a line that is commented out."""
+        files = {name for name in self._files if name.endswith((".patch", ".diff"))}
+        return sorted(files - {entry.name for entry in self.entries})
 
     def patches(self) -> list[Patch]:
         patches, problems = self.read()
@@ -195,20 +223,67 @@ class Series:
             raise ForkqError(f"{self.name}: {count(len(problems), 'problem')}", problems=problems)
         return patches
 
-    def applied(self) -> Stack:
-        """Every patch on the pinned upstream; raises unless all apply."""
-        return apply_patches(open_upstream(self.pin, self.queue.root), self.patches()).require(str(self.name))
+    def stacked(self, upstream: Upstream, patches: Sequence[Patch], selected: Collection[str] | None = None) -> Stack:
+        """The enabled *patches* and the disabled ones, as they are numbered. Only the *selected* ones must apply."""
+        by_name = {patch.name: patch for patch in (*patches, *self.disabled_patches()) if patch.files}
+        ordered = [by_name[entry.name] for entry in self.entries if entry.name in by_name]
+        omitted = by_name.keys() - set(self.listing.names if selected is None else selected)
+        return stack_up(upstream, ordered, self.disabled, omitted)
+
+    def applied(self, upstream: Upstream | None = None) -> Stack:
+        """Every enabled patch on *upstream*, by default the pinned one; raises unless all apply."""
+        stack = self.stacked(upstream or open_upstream(self.pin, self.queue.root), self.patches())
+        stack.require(str(self.name))
+        if not self.disabled:
+            return stack
+        history, names = History(stack), self.listing.names
+        for name in names:
+            for other in (other for other in history.needs[name] if other in self.disabled):
+                hint = f"Enable {other} in series/{self.name}/series, or comment {name} out too."
+                raise ForkqError(f"{name} needs {other}, which is disabled: {history.needs[name][other]}", hint)
+        return history.subset(set(names))
 
     def digest(self) -> str:
         """Changes when the patches or their order do."""
         entries = [(patch.name, patch.text, patch.plain) for patch in self.patches()]
         return hashlib.sha256(ascii(entries).encode()).hexdigest()
 
-    def writes(self, names: Sequence[str], texts: Mapping[str, str], like: "Series | None" = None) -> Writes:
-        """The writes that make *names* the series, with new *texts* for some. Comments come from *like*, or stay."""
+    def writes(self, names: Sequence[str], texts: Mapping[str, str]) -> Writes:
+        """The writes that make *names* the series, with new *texts*, which leave out disabled patches, for some."""
+        if self.disabled:
+            stack = self.stacked(open_upstream(self.pin, self.queue.root), self.read()[0])
+            kept = [step for step in stack.steps if step.name in self.disabled]
+            texts = self.interleaving(stack.upstream, names, texts, kept)
+        return self.exact_writes(names, texts)
+
+    def interleaving(
+        self, upstream: Upstream, names: Sequence[str], texts: Mapping[str, str], disabled: Sequence[Step]
+    ) -> dict[str, str]:
+        """The texts of *names*, and those of the *disabled* steps if all can be numbered as one stack."""
+        enabled = Stack(upstream)
+        unchanged = {step.name: step for step in self.applied().steps} if set(names) - texts.keys() else {}
+        for name in names:
+            old = unchanged.get(name)
+            enabled.push_text(
+                name,
+                respell(old.patch, old.patch.preamble, enabled, old.edits)
+                if old and name not in texts
+                else texts[name],
+            )
+        # A line with -R or -pN would no longer fit its patch, if that were written anew.
+        steps = {step.name: step for step in (*enabled.steps, *disabled) if step.patch.plain}
+        order = SeriesFile.parse(self.listing.rewritten(names, bare=names)).with_disabled(steps)
+        earlier = [*self.read()[0], *self.disabled_patches()]
+        together = interleaved(enabled, [steps[entry.name] for entry in order], earlier)
+        return together or {step.name: step.patch.text for step in enabled.steps}
+
+    def exact_writes(self, names: Sequence[str], texts: Mapping[str, str], like: "Series | None" = None) -> Writes:
+        """As ``writes``, for *texts* that are numbered as they should be stored. Comments come from *like*, or stay."""
         listed = set(self.listing.names)
         for name in texts.keys() - listed:
-            if (self.patch_folder / name).exists():
+            if name in self.disabled and name in names:
+                raise ForkqError(f"{self.name} has a disabled patch {name}", "Enable it, or remove it and its line.")
+            if name not in self.disabled and (self.patch_folder / name).exists():
                 raise ForkqError(f"{self.patch_folder / name} exists, but the series does not list it", "Move it away.")
         files: Writes = {self.patch_folder / name: None for name in listed - set(names)}
         files |= {self.patch_folder / name: encode(text) for name, text in texts.items()}

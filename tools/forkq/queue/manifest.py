@@ -31,10 +31,17 @@ class Manifest:
     patches: list[dict[str, str]]
     kernels: str
     files: dict[str, str | None]
+    selection: dict[str, Any] | None = None  # None for the whole series
 
     @classmethod
     def describe(
-        cls, pin: Pin, patches: Sequence[Patch], kernels: Mapping[str, File], files: Mapping[str, File | None], via: str
+        cls,
+        pin: Pin,
+        patches: Sequence[Patch],
+        kernels: Mapping[str, File],
+        files: Mapping[str, File | None],
+        via: str,
+        selection: dict[str, Any] | None = None,
     ) -> "Manifest":
         """The label is the same on every platform, and for a wheel and an installation of the same inputs."""
         artifacts = [{"filename": artifact.filename, "sha256": artifact.sha256} for artifact in pin.artifacts]
@@ -45,9 +52,9 @@ class Manifest:
         kernels_hash = sha256(json.dumps({name: sha256(file.data) for name, file in kernels.items()}).encode())
         digest = sha256(json.dumps([pinned, hashes, kernels_hash], sort_keys=True).encode())
         # The `h` keeps an all-digit digest from being read as a number, which would lose its leading zeros.
-        label = f"forkq.{pin.revision}.h{digest[:10]}"
+        label = f"forkq.{pin.revision}.h{digest[:10]}" + (f".{selection['label']}" if selection else "")
         written = {path: sha256(file.data) if file else None for path, file in sorted(files.items())}
-        return cls(str(pin.name), label, via, pinned, hashes, kernels_hash, written)
+        return cls(str(pin.name), label, via, pinned, hashes, kernels_hash, written, selection)
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> "Manifest":
@@ -55,11 +62,13 @@ class Manifest:
             table = json.loads(data)
             if table["format"] > FORMAT:
                 raise ForkqError(f"{where} has format {table['format']}; this forkq reads {FORMAT}", "Upgrade forkq.")
-            manifest = cls(**{field.name: table[field.name] for field in fields(cls)})
+            manifest = cls(**{field.name: table[field.name] for field in fields(cls) if field.name in table})
+            [manifest.selection[key] for key in ("profile", "only", "without", "until") if manifest.selection]
             dict(manifest.files), [patch["name"] for patch in manifest.patches], manifest.pin["package"]
         except (ValueError, KeyError, TypeError):
             raise ForkqError(f"{where} is damaged", "Reinstall the distribution.") from None
         return manifest
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode() + b"\n"
+        table = {key: value for key, value in asdict(self).items() if value is not None}
+        return json.dumps({"format": FORMAT, **table}, indent=2).encode() + b"\n"

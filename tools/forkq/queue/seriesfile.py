@@ -3,10 +3,13 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from forkq.base import limits
 from forkq.base.errors import Problem
 from forkq.base.tree import is_inside
+
+_OPTION = re.compile(r"-p[0-9]{1,3}|-R")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Entry:
     reverse: bool = False
     above: tuple[str, ...] = ()  # the comments and blank lines before it
     comment: str = ""
+    disabled: bool = False
 
     def __str__(self) -> str:
         options = (f" -p{self.strip}" if self.strip != 1 else "") + (" -R" if self.reverse else "")
@@ -41,7 +45,7 @@ class SeriesFile:
             if not content.strip():
                 loose.append(line.strip())
                 continue
-            name, *options = re.sub(r"(?<=\s)-p\s+(?=\d)", "-p", content).split()
+            name, *options = _words(content)
             name = name.removeprefix("./")
             if fault := _fault(name, options, entries):
                 problems.append(Problem(fault[0], path=where, line=number, hint=fault[1]))
@@ -50,8 +54,7 @@ class SeriesFile:
                 continue
             if not entries:
                 head, loose = tuple(loose), []
-            strip = next((int(option[2:]) for option in options if option != "-R"), 1)
-            entries[name] = Entry(name, strip, "-R" in options, tuple(loose), comment)
+            entries[name] = Entry(name, _strip(options), "-R" in options, tuple(loose), comment)
             loose = []
         if not entries:
             head, loose = tuple(loose), []
@@ -60,6 +63,25 @@ class SeriesFile:
     @property
     def names(self) -> list[str]:
         return [entry.name for entry in self.entries]
+
+    def with_disabled(self, files: Collection[str]) -> list[Entry]:
+        """The entries, and among them a disabled one for each comment that starts with another of *files*."""
+        lines: list[str | Entry] = [*self.head]
+        for entry in self.entries:
+            lines += [*entry.above, entry]
+        lines += self.tail
+        unlisted = set(files) - set(self.names)
+        entries: dict[str, Entry] = {}
+        for line in lines:
+            if isinstance(line, Entry):
+                entries[line.name] = line
+            elif words := _words(line.lstrip("# \t").partition("#")[0]):
+                name, options = words[0].removeprefix("./").rstrip(":,;"), list(takewhile(_OPTION.fullmatch, words[1:]))
+                # A line with nothing but the patch says where it belongs, rather than a sentence about it.
+                if name in unlisted and (name not in entries or len(words) == len(options) + 1):
+                    entries.pop(name, None)
+                    entries[name] = Entry(name, _strip(options), "-R" in options, disabled=True)
+        return list(entries.values())
 
     def rewritten(self, names: Sequence[str], bare: Collection[str]) -> str:
         """The text with *names* as its patches and every comment kept. Those in *bare* lose their options."""
@@ -77,6 +99,14 @@ class SeriesFile:
         return "".join(f"{line}\n" for line in self.head) + body + "".join(f"{s}\n" for s in (*orphans, *self.tail))
 
 
+def _words(line: str) -> list[str]:
+    return re.sub(r"(?<=\s)-p\s+(?=\d)", "-p", line).split()
+
+
+def _strip(options: Sequence[str]) -> int:
+    return next((int(option[2:]) for option in options if option != "-R"), 1)
+
+
 def _fault(name: str, options: list[str], seen: Collection[str]) -> tuple[str, str] | None:
     if len(seen) >= limits.PATCHES:
         return f"more than the limit of {limits.PATCHES} patches", "Check that it is the right file."
@@ -86,6 +116,6 @@ def _fault(name: str, options: list[str], seen: Collection[str]) -> tuple[str, s
         return f"{name[:200]!r} lies outside the series' folder in diffs/", "Write the bare name of a patch."
     if name in seen:
         return f"{name} is listed twice", "Remove one of the lines."
-    if unknown := [option for option in options if not re.fullmatch(r"-p[0-9]{1,3}|-R", option)]:
+    if unknown := [option for option in options if not _OPTION.fullmatch(option)]:
         return f"unknown option {unknown[0][:80]!r} after {name}", "Write one patch a line, with -pN and -R at most."
     return None

@@ -22,7 +22,7 @@ def renumber(series: Series, *, dry_run: bool = False) -> Report:
     patches = series.patches()
     upstream = open_upstream(series.pin, series.queue.root)
     placed = apply_patches(upstream, patches, relocate=True)
-    dropped = _unlisted(series)
+    dropped = [*_unlisted(series), *series.disabled_patches()]
     steps = _steps_in_any_order(Stack(upstream), patches, dropped) if failures(placed.problems) else placed.steps
     if doubts := list(_doubts(steps, dropped)):
         raise ForkqError(
@@ -43,7 +43,7 @@ def renumber(series: Series, *, dry_run: bool = False) -> Report:
     texts = {patch.name: patch.text for patch in carrier.patches if patch.text}
     changed = [patch.name for patch in patches if texts.get(patch.name) != patch.text]
     if not dry_run:
-        series.queue.commit(series.writes(list(texts), texts))
+        series.queue.commit(series.exact_writes(list(texts), texts))
     verb = "Would renumber" if dry_run else "Renumbered"
     notes = [f"{verb} {', '.join(changed)}." if changed else "Every hunk has its right numbers already."]
     return Report(series.name, series.name, carrier.patches, notes)

@@ -13,8 +13,10 @@ from forkq.queue import Queue, Series
 from forkq.queue.apply import Stack, Step
 from forkq.queue.manifest import sha256
 from forkq.queue.pinning import Origin, make_pin, pin_files, release_name
+from forkq.queue.selection import listed_name
 from forkq.refresh import memory, saving, stops
 from forkq.refresh.carry import CarriedPatch, Carrier
+from forkq.refresh.selections import broken_profiles, new_series_writes
 from forkq.refresh.state import Resolution, State, Stop, unpack
 from forkq.upstream.fetch import open_upstream
 from forkq.upstream.pin import Pin, SeriesName, pin_from
@@ -52,7 +54,7 @@ def start(
         if version.strip().lower().endswith("latest"):
             return Report(name, name, notes=[f"{name} is the latest release: nothing to carry."])
         raise ForkqError(f"{name} exists already: it is the series itself", f"`forkq refresh {name}` renumbers it.")
-    names = [_listed_name(series, text) for text in only]
+    names = [listed_name(series, text) for text in only]
     target = queue.lookup(name)
     if target.exists and target.listing.names and not (only or dry_run):
         hint = f"Carry single patches into it with --patch NAME, or remove series/{name} and diffs/{name}."
@@ -110,13 +112,6 @@ def abort(queue: Queue) -> list[str]:
     return notes
 
 
-def _listed_name(series: Series, text: str) -> str:
-    for name in (text, f"{text}.patch", Path(text).name):
-        if name in series.listing.names:
-            return name
-    raise ForkqError(f"{series.name} has no patch {text}", f"`forkq list {series.name}` shows its patches.")
-
-
 def _new_pin(series: Series, name: SeriesName, wheels: Sequence[str], rev: str | None) -> Pin:
     """Release *name*, from the kind of source that *series* has."""
     old, root = series.pin, series.queue.root
@@ -162,12 +157,16 @@ def _run(queue: Queue, state: State, *, dry_run: bool = False) -> Report:
     carrier.judge()
     report.patches = [p for p in carrier.patches if p.name in state.only or not state.only or p.status != "clean"]
     replaced = _replaced_patches(report, stacks[1]) if len(stacks) > 1 else {}
+    report.notes += [] if state.only else broken_profiles(source, carrier)
     if dry_run:
         return report
     if report.needs_a_person:
         return _stop(queue, state, carrier, report)
     texts = {patch.name: patch.text for patch in carrier.patches if patch.text}
-    files = target.writes(list(texts), texts, like=None if len(stacks) > 1 else source)
+    if len(stacks) > 1 or target.disabled:
+        files = target.writes(list(texts), texts)
+    else:
+        files = new_series_writes(source, target, carrier, report.notes, whole=not state.only)
     if not target.exists:
         files |= pin_files(target, pin)
         if pin.overrides:

@@ -1,9 +1,9 @@
 """A review as one page that needs nothing else: no script, and nothing to load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
 from importlib.resources import files
-from itertools import chain, groupby, zip_longest
+from itertools import chain, count, groupby, zip_longest
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_for_filename
@@ -26,21 +26,28 @@ _CLASSES = {
 Cell = tuple[str, str, str]  # class, line number, markup
 
 
-def as_html(review: Review) -> str:
-    return "\n".join(_page(review))
+def as_html(*reviews: Review) -> str:
+    return "\n".join(_page(reviews))
 
 
-def _page(review: Review) -> Iterator[str]:
+def _page(reviews: Sequence[Review]) -> Iterator[str]:
     yield '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
     style = files("forkq.review").joinpath("page.css").read_text()
-    yield f"<title>{escape(review.title)}</title><style>\n{style}</style>"
-    yield f"</head><body><h1>{escape(review.title)}</h1>"
+    yield f"<title>{escape(', '.join(review.title for review in reviews))}</title><style>\n{style}</style>"
+    yield "</head><body>"
+    numbers = count()
+    for review in reviews:
+        yield from _review(review, {patch.name: f"patch-{next(numbers)}" for patch in review.detailed})
+    yield "</body></html>"
+
+
+def _review(review: Review, anchors: dict[str, str]) -> Iterator[str]:
+    yield f"<h1>{escape(review.title)}</h1>"
     yield from (f"<p>{escape(note)}</p>" for note in review.notes)
     columns = ("Patch", "Purpose", "Size", "Status")[: 4 if review.against else 3]
     yield f'<table class="list"><tr>{"".join(f"<th>{column}</th>" for column in columns)}</tr>'
-    anchors = {patch.name: f"patch-{number}" for number, patch in enumerate(review.detailed)}
     for patch in review.patches:
         name = (
             f'<a href="#{anchors[patch.name]}">{escape(patch.name)}</a>'
@@ -55,7 +62,6 @@ def _page(review: Review) -> Iterator[str]:
     if review.kernel_changes:
         yield f"<h2>{KERNEL_CHANGES}</h2>"
         yield from chain.from_iterable(map(_diff, review.kernel_changes))
-    yield "</body></html>"
 
 
 def _section(patch: PatchReview, anchor: str) -> Iterator[str]:

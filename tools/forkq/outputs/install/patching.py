@@ -19,6 +19,7 @@ from forkq.outputs.install.verify import is_current, patched_drift
 from forkq.queue import Series
 from forkq.queue import manifest as manifests
 from forkq.queue.manifest import Manifest
+from forkq.queue.selection import WHOLE, Selection
 from forkq.upstream import Upstream
 from forkq.upstream.fetch import open_upstream
 from forkq.upstream.fingerprints import fingerprint, read_fingerprints
@@ -41,21 +42,22 @@ def apply_all(
     named: bool = False,
     force: bool = False,
     dry_run: bool = False,
+    selection: Selection = WHOLE,
 ) -> list[Outcome]:
     """Give each installation its series. All are checked before one is written."""
     with ExitStack() as held:
         for root in sorted({installation.root for installation in installations}):
             held.enter_context(locked(root))
-        plans = [_plan(each, series_for(each, choices, named=named), force) for each in installations]
+        plans = [_plan(each, series_for(each, choices, named=named), selection, force) for each in installations]
         return [plan.outcome if dry_run else plan.write() for plan in plans]
 
 
-def _plan(installation: Installation, series: Series, force: bool) -> "Plan":
+def _plan(installation: Installation, series: Series, selection: Selection, force: bool) -> "Plan":
     current = installation.manifest()
     if current and current.via == "wheel":
-        return _plan_for_wheel(installation, series, current)
+        return _plan_for_wheel(installation, series, selection, current)
     originals = _originals(installation, current, force=force)
-    checked = _check(installation, series, originals)
+    checked = _check(installation, series, selection, originals)
     manifest = checked.manifest(checked.site_changes(), "apply")
     reinstalled = installation.records != installation.dist_info
     if manifest == current and not reinstalled and not patched_drift(installation, manifest):
@@ -89,8 +91,9 @@ def revert(installation: Installation, *, force: bool = False) -> Outcome:
         return Plan(Outcome(installation, "reverted", current), stale | originals).write()
 
 
-def _plan_for_wheel(installation: Installation, series: Series, current: Manifest) -> Plan:
-    if not is_current(current, series) or patched_drift(installation, current):
+def _plan_for_wheel(installation: Installation, series: Series, selection: Selection, current: Manifest) -> Plan:
+    selection.names_in(series)  # an unknown name is reported as such
+    if not is_current(current, series, selection) or patched_drift(installation, current):
         raise ForkqError(
             f"{installation} came from a forkq wheel ({current.label}), and differs from {series.name}",
             "Build the new wheel with `forkq wheels` and install it, or reinstall upstream's and apply.",
@@ -125,7 +128,7 @@ def _originals(installation: Installation, current: Manifest | None, *, force: b
     return dict.fromkeys(edited) | originals
 
 
-def _check(installation: Installation, series: Series, originals: Originals) -> Checked:
+def _check(installation: Installation, series: Series, selection: Selection, originals: Originals) -> Checked:
     """Check *series* against the installation as it was before any ``apply``."""
     pin = series.pin
     restored = {
@@ -133,7 +136,9 @@ def _check(installation: Installation, series: Series, originals: Originals) -> 
         for name, c in originals.items()
     }
     stock = Overlay(installation.tree(pin.source_prefix), restored)
-    touched = {diff.old for patch in series.read()[0] for diff in patch.files if diff.old and diff.old in stock}
+    names = selection.names_in(series)
+    patches = [patch for patch in series.read()[0] if patch.name in names]
+    touched = {diff.old for patch in patches for diff in patch.files if diff.old and diff.old in stock}
     if (prints := read_fingerprints(series.folder)) is None:
         pinned = open_upstream(pin, series.queue.root).tree
         prints = {fingerprint(path, pinned[path]) for path in touched if path in pinned}
@@ -146,7 +151,7 @@ def _check(installation: Installation, series: Series, originals: Originals) -> 
             f"FILE`. To keep edits, `forkq import {pin.name} --site {installation.root}`, then reinstall.",
             [Problem("differs from the pinned file", path=path) for path in foreign],
         )
-    return check_series(series, Upstream(pin, stock, built=True)).require()
+    return check_series(series, Upstream(pin, stock, built=True), selection=selection).require()
 
 
 def _writes(installation: Installation, checked: Checked, manifest: Manifest, earlier: Originals) -> Originals:

@@ -4,12 +4,14 @@ from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
+from forkq.base.errors import ForkqError
 from forkq.base.limits import MIB
 from forkq.base.transaction import locked
 from forkq.base.tree import FolderTree, is_litter
 from forkq.outputs.install.locate import Installation
 from forkq.queue import Series
 from forkq.queue.manifest import Manifest, sha256
+from forkq.queue.selection import Selection
 from forkq.upstream import KERNELS
 from forkq.upstream.metadata import Row, record_hash
 
@@ -31,9 +33,15 @@ class Status:
         return "patched" if self.manifest else "stock" if self.installation.dist_info else "unknown"
 
 
-def is_current(manifest: Manifest, series: Series) -> bool:
-    """Whether *manifest* was made from *series* as it is now."""
-    return manifest.label == Manifest.describe(series.pin, series.read()[0], series.queue.kernels(), {}, "").label
+def is_current(manifest: Manifest, series: Series, selection: Selection | None = None) -> bool:
+    """Whether *manifest* was made from *series* as it is now, with *selection* or else the one that it records."""
+    try:
+        selection = selection or Selection.recorded(manifest.selection)
+        names, record = selection.names_in(series), selection.record(series)
+    except ForkqError:  # the series no longer has that profile or patch
+        return False
+    patches = [patch for patch in series.read()[0] if patch.name in names]
+    return manifest.label == Manifest.describe(series.pin, patches, series.queue.kernels(), {}, "", record).label
 
 
 def verify(installation: Installation) -> Status:
