@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forkq.base.errors import ForkqError
 from forkq.base.git import Commit
-from forkq.base.text import decode, encode
+from forkq.base.text import encode
 from forkq.base.tree import Changes, is_inside, is_litter
 from forkq.outputs.checkout import Checkout, commit_text
 from forkq.patch import Patch, edits_between
@@ -34,8 +34,8 @@ def export(series: Series, folder: Path, *, force: bool = False) -> Exported:
         result = Exported(notices=[f"left out {path}, which git does not track" for path in checkout.untracked()])
         old = {patch.name: patch for patch in (series.read()[0] if force else series.patches())}
         texts = _patch_texts(series, checkout, old, result)
-        files = series.writes(list(texts), texts)
-        texts = {name: decode(data) for name in texts if isinstance(data := files[series.patch_folder / name], bytes)}
+        stored = series.numbered(list(texts), texts)
+        texts = {name: stored[name] for name in texts}
         if texts != {name: patch.text for name, patch in old.items()} or list(texts) != list(old):
             if not force and series.digest() != checkout.state.queue:
                 raise ForkqError(
@@ -44,7 +44,7 @@ def export(series: Series, folder: Path, *, force: bool = False) -> Exported:
                 )
             if not force:
                 _require_deliberate_removal(checkout, old, texts)
-            series.queue.commit(files)
+            series.queue.commit(series.exact_writes(list(texts), stored))
         checkout.mark_exported(series.queue.lookup(series.name).digest())
     for name, text in texts.items():
         result.patches[name] = "added" if name not in old else "unchanged" if text == old[name].text else "changed"

@@ -1,11 +1,14 @@
 """A queue on disk: ``series/``, ``diffs/`` and ``kernels/``."""
 
+import bz2
+import gzip
 import hashlib
+import lzma
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -250,11 +253,14 @@ class Series:
 
     def writes(self, names: Sequence[str], texts: Mapping[str, str]) -> Writes:
         """The writes that make *names* the series, with new *texts*, which leave out disabled patches, for some."""
-        if self.disabled:
-            stack = self.stacked(open_upstream(self.pin, self.queue.root), self.read()[0])
-            kept = [step for step in stack.steps if step.name in self.disabled]
-            texts = self.interleaving(stack.upstream, names, texts, kept)
-        return self.exact_writes(names, texts)
+        return self.exact_writes(names, self.numbered(names, texts))
+
+    def numbered(self, names: Sequence[str], texts: Mapping[str, str]) -> Mapping[str, str]:
+        """*texts* as they are stored: with the lines of the series' disabled patches counted."""
+        if not self.disabled:
+            return texts
+        stack = self.stacked(open_upstream(self.pin, self.queue.root), self.read()[0])
+        return self.interleaving(stack.upstream, names, texts, [s for s in stack.steps if s.name in self.disabled])
 
     def interleaving(
         self, upstream: Upstream, names: Sequence[str], texts: Mapping[str, str], disabled: Sequence[Step]
@@ -286,12 +292,18 @@ class Series:
             if name not in self.disabled and (self.patch_folder / name).exists():
                 raise ForkqError(f"{self.patch_folder / name} exists, but the series does not list it", "Move it away.")
         files: Writes = {self.patch_folder / name: None for name in listed - set(names)}
-        files |= {self.patch_folder / name: encode(text) for name, text in texts.items()}
+        files |= {self.patch_folder / name: _stored(name, text) for name, text in texts.items()}
         listing = (like or self).listing
         text = listing.rewritten(names, bare=texts)
         if like or not self.exists or text != listing.rewritten(listing.names, bare=()):
             files[self.folder / "series"] = encode(text)
         return files
+
+
+def _stored(name: str, text: str) -> bytes:
+    """The bytes of a patch file. quilt goes by the name to know whether it is compressed."""
+    compressors = {".gz": partial(gzip.compress, mtime=0), ".bz2": partial(bz2.compress), ".xz": partial(lzma.compress)}
+    return compressors.get(Path(name).suffix, bytes)(encode(text))
 
 
 def patch_name(words: str, taken: Collection[str] = (), otherwise: str = "") -> str:

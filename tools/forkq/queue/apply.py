@@ -101,7 +101,9 @@ class Stack:
         if diff.mode == LINK or (diff.old and tree[diff.old].mode == LINK):
             return Problem("a patch cannot make or change a link", hint="Patch the file that it points to.")
         if diff.new and diff.new != diff.old:
-            if diff.new in tree or self.upstream.is_folder(diff.new):
+            # quilt writes /dev/null for an empty file that it fills.
+            fills = diff.old is None and diff.hunks and not diff.mode and tree.get(diff.new) == File(b"")
+            if (diff.new in tree and not fills) or self.upstream.is_folder(diff.new):
                 return Problem(f"the patch creates {diff.new}, which exists", hint="Is the patch applied twice?")
             if blocker := next((parent for parent in parents(diff.new) if parent in tree), None):
                 return Problem(f"the path leads through {blocker}, which is a link or a file, not a folder")

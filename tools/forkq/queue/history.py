@@ -90,6 +90,8 @@ class History:
         if diff.new and diff.new != diff.old:
             paths = (p for p in self._vacated if f"{p}/".startswith(f"{diff.new}/") or diff.new.startswith(f"{p}/"))
             self._need(name, map(self._vacated.get, paths), f"it creates {diff.new}, which that patch makes room for")
+            if emptied := self._files.get(diff.new):
+                self._need(name, sorted(emptied.patches), f"it fills {diff.new}, which that patch leaves empty")
             file.named_by, self._files[diff.new] = name, file
         file.patches.add(name)
         visible = [index for index, line in enumerate(file.lines) if not line.removed_by]
