@@ -5,7 +5,7 @@ TEST := .venv-test
 DEV := .venv-dev
 ENGINE := .venv-engine
 FORKQ_COMMAND := $(TOOL)/bin/forkq
-NEWEST_VLLM = $(shell ls series/vllm | sort -V | tail -n 1)
+NEWEST_VLLM = $(shell ls series/vllm | grep "^[0-9]" | sort -V | tail -n 1)
 BENCH ?= int8_head int8_head_engine main_proj wo_projection exl3
 
 .DEFAULT_GOAL := help

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from forkq.base.text import decode, indentation
-from forkq.base.tree import Edit, Tree
+from forkq.base.text import decode, encode, indentation
+from forkq.base.tree import Edit, File, Tree
 from forkq.check.soundness import modules_of
 from forkq.check.soundness.reach import Reach
 from forkq.patch.diff import compare
@@ -23,23 +23,35 @@ _TARGETS = re.compile(r"^\s*([\w.,*()\[\] ]+?)\s*(?::|=(?!=))|\b(?:as|for|del|gl
 _IMPORT = re.compile(r"\s*(?:from \S+ )?import (.*)")
 _ATTRIBUTE = re.compile(r"\.(\w+)(?=[\w., ]*(?::[^=]*)?=(?!=))")
 _COMMON = {*keyword.kwlist, "self", "cls", "__init__"}
-_ANY_NAME = "*"
 
 
 @dataclass
 class _Names:
-    """Those in one patch's changed lines of one file. *exported* ones are bound for other files too."""
+    """Those in one patch's changed lines of one file, whose whole text is *source*.
+
+    What it binds matters in that file. What it *exports* matters everywhere, its *variables* (imports too) where the
+    module is named, and the classes whose bases it changes where they are named.
+    """
 
     patch: str
     path: str
-    mentioned: set[str] = field(default_factory=set)
+    source: bytes
+    added: set[str] = field(default_factory=set)
+    removed: set[str] = field(default_factory=set)
     bound: set[str] = field(default_factory=set)
     exported: set[str] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)
+    classes: set[str] = field(default_factory=set)
     scopes: set[str] = field(default_factory=set)
 
-    def matter_to(self, other: "_Names") -> bool:
-        names = self.exported | self.bound if self.path == other.path else self.exported
-        return _ANY_NAME in names or not names.isdisjoint(other.mentioned)
+    def matter_to(self, other: "_Names", words: set[str]) -> bool:
+        """Whether *words* of *other* may mean something that this patch defines."""
+        return (
+            not self.exported.isdisjoint(words)
+            or (self.path == other.path and not self.bound.isdisjoint(words))
+            or (not self.variables.isdisjoint(words) and encode(_module(self.path)) in other.source)
+            or any(encode(name) in other.source for name in self.classes)
+        )
 
 
 class Interplay:
@@ -49,31 +61,38 @@ class Interplay:
         self._names = [_names_of(name, edit) for name, edit in edits]
 
     @cached_property
-    def _pairs(self) -> list[tuple[_Names, _Names]]:
-        """Each definer with each user of one of its names, in another patch or in the kernels that one reaches."""
+    def _links(self) -> set[tuple[str, str, str]]:
+        """Each patch that may be unsound without another, that other, and the file in which it would show."""
         users: dict[str, list[_Names]] = {}
-        for names in (*self._names, *self._reached()):
-            for word in (*names.mentioned, _ANY_NAME):
+        everyone = [*self._names, *self._reached()]
+        for names in everyone:
+            for word in names.added | names.removed:
                 users.setdefault(word, []).append(names)
-        pairs: list[tuple[_Names, _Names]] = []
+        links = set()
         for definer in self._names:
             found = {id(user): user for word in definer.bound | definer.exported for user in users.get(word, ())}
-            pairs += ((definer, user) for user in found.values() if user.patch != definer.patch)
-        return [(definer, user) for definer, user in pairs if definer.matter_to(user)]
+            for user in everyone if definer.classes else found.values():
+                if definer.matter_to(user, user.added):
+                    links.add((user.patch, definer.patch, user.path))
+                # Without that patch, the lines that it removed are back, and the names that it binds are gone.
+                if (words := user.removed | user.bound) and definer.removed and definer.matter_to(user, words):
+                    links.add((definer.patch, user.patch, user.path))
+        return links
 
     def _reached(self) -> Iterator[_Names]:
         modules = modules_of(self._stack, self._kernels)
         reach = Reach(modules, self._stack.upstream.kernels_path)
         for step in self._stack.steps:
             for path in reach.of_step(step):
-                yield _Names(step.name, path, set(_WORD.findall(decode(modules.tree[path].data))) - _COMMON)
+                source = modules.tree[path].data
+                yield _Names(step.name, path, source, added=set(_WORD.findall(decode(source))) - _COMMON)
 
     def suspects(self, selected: Collection[str]) -> dict[str, set[str]]:
         """For each omitted patch that may matter to the *selected* ones, the files in which that would show."""
         found: dict[str, set[str]] = {}
-        for definer, user in self._pairs:
-            if (definer.patch in selected) != (user.patch in selected):
-                found.setdefault(user.patch if definer.patch in selected else definer.patch, set()).add(user.path)
+        for patch, other, path in sorted(self._links):
+            if patch in selected and other not in selected:
+                found.setdefault(other, set()).add(path)
         return found
 
     def neighbours(self, selected: Collection[str]) -> dict[str, set[str]]:
@@ -86,29 +105,34 @@ class Interplay:
         return found
 
 
+def _module(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+
+
 def _names_of(patch: str, edit: Edit) -> _Names:
-    names = _Names(patch, edit.path)
-    old, new = (file.lines if file else [] for file in (edit.before, edit.after))
+    before, after = edit.before or File(b""), edit.after or File(b"")
+    names = _Names(patch, edit.path, after.data or before.data)
     if not (edit.before and edit.after) or edit.source != edit.path:
-        for path in (edit.source, edit.path):
-            names.exported.add(path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2])
-    for change in compare(old, new):
-        for lines, start, end in ((old, change.a0, change.a1), (new, change.b0, change.b1)):
+        names.exported |= {_module(edit.source), _module(edit.path)}
+    for change in compare(before.lines, after.lines):
+        sides = ((before.lines, change.a0, change.a1, names.removed), (after.lines, change.b0, change.b1, names.added))
+        for lines, start, end, words in sides:
             for index in (index for index in range(start, end) if lines[index].strip()[:1] not in ("", "#")):
+                words.update(_WORD.findall(lines[index]))
                 _note(names, lines, index)
-        if any(line.lstrip().startswith("class ") for line in old[change.a0 : change.a1]):
-            names.exported.add(_ANY_NAME)  # other bases bring other members
-    for words in (names.mentioned, names.bound, names.exported):
+        headers = filter(None, map(_DEFINITION.match, before.lines[change.a0 : change.a1]))
+        names.classes |= {header[2] for header in headers if header[1] == "class"}
+    for words in (names.bound, names.exported, names.variables):
         words -= _COMMON
     return names
 
 
 def _note(names: _Names, lines: Sequence[str], index: int) -> None:
+    """Add to *names* what the changed line ``lines[index]`` binds."""
     line, headers = lines[index], list(_headers(lines, index))
     scopes = [match for header in headers if (match := _DEFINITION.match(header))]
     in_signature = bool(scopes) and not scopes[0].string.partition("#")[0].rstrip().endswith(":")
     words = set(_WORD.findall(line))
-    names.mentioned |= words
     names.scopes.add(scopes[0][2] if scopes else "")
     if line.lstrip().startswith("@"):
         line = next((later for later in lines[index:] if _DEFINITION.match(later)), line)
@@ -120,9 +144,14 @@ def _note(names: _Names, lines: Sequence[str], index: int) -> None:
     else:
         bound = {word for groups in _TARGETS.findall(line) for word in _WORD.findall(" ".join(groups))}
     names.bound |= bound | (words if defined else set())
-    names.exported |= set(_ATTRIBUTE.findall(line)) | ({_ANY_NAME} if imported and "*" in imported[1] else set())
+    names.exported |= set(_ATTRIBUTE.findall(line))
+    if imported and "*" in imported[1]:
+        names.classes.add(_module(names.path))
+        names.bound |= set(_WORD.findall(decode(names.source)))
     if in_signature:
         names.exported |= {scope[2] for scope in scopes[: 2 if scopes[0][2] == "__init__" else 1]}
+    elif not scopes and not defined:
+        names.variables |= bound
     elif not scopes or scopes[0][1] == "class":
         names.exported |= bound
         if scopes and (not defined or defined[2] == "__init__"):  # a field or a constructor changes the class's calls
