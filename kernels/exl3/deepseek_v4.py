@@ -5,7 +5,7 @@ import re
 from .format import Exl3Error
 from .headers import ADVICE, Catalog, Layer
 
-EXPERT_NAMES = ("w1", "w3", "w2")  # gate, up, down
+EXPERT_NAMES = ("w1", "w3", "w2")  # gate, up, down; the patches of earlier releases of forkq use it
 _MEMBERS = {
     "fused_wqa_wkv": ("wq_a", "wkv"),
     "fused_wkv_wgate": ("wkv", "wgate"),

@@ -68,9 +68,9 @@ class Pack:
             choices += [[*names[:2], names[1]] for names in choices if len(names) == 3]
         choices.append([prefix])
 
-        def rank(names: list[str]) -> tuple[bool, bool, int]:
-            quantized = [name in self.layers for name in names]
-            return all(quantized), any(quantized), sum(name in self.plain for name in names)
+        def rank(names: list[str]) -> tuple[bool, ...]:
+            quantized, plain = ([name in index for name in names] for index in (self.layers, self.plain))
+            return all(quantized), any(quantized), all(plain), any(plain)
 
         return max(choices, key=rank)
 

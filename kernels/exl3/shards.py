@@ -53,7 +53,8 @@ def padded(size: int) -> int:
 def cut_members(layers: Sequence[Layer], parts: Sequence[Cut]) -> list[tuple[int, Member]]:
     """Match the parts of a fused layer, such as q, k and v, to the layers that store them, one or several each.
 
-    Returns the members, each with the index of its layer's first part.
+    Returns the members, each with the index of its layer's first part. The patches of earlier releases of forkq use
+    this; ``pack.member_cuts`` also takes a part that is stored as several layers.
     """
     members: list[tuple[int, Member]] = []
     first = 0

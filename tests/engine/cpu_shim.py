@@ -12,7 +12,7 @@ import vllm.platforms
 # Older releases choose the CPU only if their version says so, and all of them would also find a host's GPU.
 vllm.platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
 
-from vllm import _custom_ops  # noqa: E402
+from scenarios import routers  # noqa: E402
 from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel as Int4Kernel  # noqa: E402
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention  # noqa: E402
 from vllm.utils.torch_utils import async_tensor_h2d  # noqa: E402
@@ -88,22 +88,6 @@ def gated_delta_net(layer, metadata, mixed_qkv, b, a, out):
         memory[slot] = state
 
 
-def route(scores, weights, ids, renormalize=False, bias=None, factor=1.0):
-    ids.copy_((scores if bias is None else scores + bias).topk(ids.shape[1]).indices)
-    chosen = scores.gather(1, ids.long())
-    weights.copy_(factor * chosen / (chosen.sum(1, keepdim=True) if renormalize else 1))
-
-
-def topk_softmax(weights, ids, _, logits, renormalize=False, e_score_correction_bias=None, is_padding=None):
-    route(logits.float().softmax(1), weights, ids, renormalize, e_score_correction_bias)
-
-
-def topk_sigmoid(
-    weights, ids, _, logits, renormalize=False, e_score_correction_bias=None, routed_scaling_factor=1.0, is_padding=None
-):
-    route(logits.float().sigmoid(), weights, ids, renormalize, e_score_correction_bias, routed_scaling_factor)
-
-
 def map_slots(query_start_loc, positions, block_table, out, block_size):
     starts = query_start_loc.tolist()
     for i, (start, end) in enumerate(itertools.pairwise(starts)):
@@ -133,7 +117,7 @@ def not_compiled(*_, **__):
 ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
 ops.cpu_attn_reshape_and_cache = write_cache
 ops.cpu_attention_with_kv_cache = attend
-_custom_ops.topk_softmax, _custom_ops.topk_sigmoid = topk_softmax, topk_sigmoid
+routers.use_plain_torch()
 # With these, vLLM would pack the convolution's weights for its compiled operator.
 torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
 gdn_attention._cpu_gdn_attention_nonspec = gated_delta_net

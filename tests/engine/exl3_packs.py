@@ -267,13 +267,11 @@ def gpt_oss():
 
 
 def deepseek_v4_vision(head):
-    """The vision variant, with a quantized tower as the converter leaves it, and an "exl3" or a "bf16" head."""
+    """The vision variant, whose head and tower are "exl3", as the converter leaves them, or else "bf16" ones."""
     pack = deepseek_v4("native", "dspark")
     sizes = {"n_layers": 1, "dim": 128, "n_heads": 2, "inter_dim": 192, "patch_size": 4, "downsample_ratio": 2}
     limits = {"rope_theta": 10000, "max_n_token": 64, "max_wh_ratio": 4, "min_pixels": 64}
     pack.config |= {f"vision_{key}": value for key, value in (sizes | limits).items()}
-    if head == "bf16":
-        pack.tensors = pack.without("head.").tensors | {"head.weight": pack.twin["head.weight"]}
     for index in range(2):
         pack.plain(f"layers.{index}.ffn.gate.bias_vl", torch.randn(8))
     for name in ("start", "end", "newline", "pad"):
@@ -300,6 +298,9 @@ def deepseek_v4_vision(head):
             joined,
             -joined,
         )  # a leftover
+    if head == "bf16":
+        parts = ("head.", "vision.", "aligner.")
+        pack.tensors = pack.without(parts).tensors | {n: t for n, t in pack.twin.items() if n.startswith(parts)}
     return pack
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engine.exl3_packs import FP8, gpt_oss, llama, mimo_v2, phi3, qwen3_moe, with_mtp
+from tests.engine.exl3_packs import CONVERTED, FP8, converted, gpt_oss, llama, mimo_v2, phi3, qwen3_moe, with_mtp
 
 SERIES = ["vllm/0.35.0", "vllm/0.28.0"]
 GENERATED = ["dense", "moe", "gpt-oss"]
@@ -78,6 +78,7 @@ def outcome(request, engines, packs):
                 "split": (packs["split"], {}),
                 "expert parallel": (packs["padded"], {"enable_expert_parallel": True}),
             },
+            gemma3=CONVERTED / "gemma3",
             mtp=packs["mtp"],
             biased=(packs["gpt-oss"], routing()),
             refused={name: folder for name, (folder, _) in packs["refused"].items()},
@@ -150,6 +151,11 @@ def test_an_mtp_layer_loads_into_the_drafter(outcome):
     assert result["target"] == {"Exl3LinearMethod", "Exl3HeadMethod"}
     assert len(result["errors"]) == 5 and max(result["errors"].values()) < 0.008, result["errors"]
     assert result["differing"] == result["unloaded"] == ["lm_head.weight"]  # the target's head replaces it
+
+
+def test_gemma3_loads_with_its_vision_tower(outcome):
+    stored = converted("gemma3").tensors["multi_modal_projector.mm_input_projection.weight"]
+    assert torch.equal(outcome["projector"], stored.bfloat16())
 
 
 def test_the_method_is_chosen_layer_by_layer(outcome):

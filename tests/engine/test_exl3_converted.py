@@ -145,10 +145,10 @@ def test_vllm_serve_answers_100_concurrent_requests(engines, series):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = ["--kv-cache-memory-bytes", str(256 * 2**20), "--gpu-memory-utilization", "0.05"]
-    options = {"folder": CONVERTED / "qwen3-moe", "port": port, "requests": 100, "flags": flags}
+    options = {"folder": CONVERTED / "llama", "port": port, "requests": 100, "flags": flags}
     answers, reference = (
         engines(series).run("exl3_converted:over_http", device="cuda", **options).value,
-        expected("qwen3-moe"),
+        expected("llama"),
     )
     assert [tokens for tokens, _ in answers] == [8] * 100
     assert max((torch.tensor(found) - reference[: len(found)]).abs().mean() for _, found in answers) < 0.08

@@ -66,6 +66,10 @@ def test_a_drafter_and_its_target_see_only_their_own_layers(stored):
         assert pack_of(tensors, drafter=True).layers[prefix].name == stored
 
 
+def test_an_unquantized_w1_is_not_taken_for_half_of_a_fused_layer():
+    assert pack_of({"aligner.w1.weight": torch.ones(2, 2)}).member_names("aligner.w1", {}) == ["aligner.w1"]
+
+
 def test_keys_serve_as_values_only_where_the_config_says_so():
     tensors = quantized("layers.0.attn.q_proj", "layers.0.attn.k_proj")
     pack = pack_of(tensors, attention_k_eq_v=True)

@@ -211,6 +211,13 @@ def alone(folder, rank, ranks, init_method):
         return compare(drafter(folder), drafter(folder / "twin")) | {"target": target}
 
 
+def projector(folder, rank, ranks, init_method):
+    """Gemma 3 with its vision tower: the one tensor that the converter renames."""
+    config = configure(folder)
+    with tensor_parallel(rank, ranks, init_method, config):
+        return load(config).multi_modal_projector.mm_input_projection_weight.data
+
+
 def in_stages(folder, rank, ranks, init_method):
     """The EXL3 layers of one stage of a pipeline."""
     config = configure(folder, pipeline_parallel_size=ranks)
@@ -224,7 +231,7 @@ def biased_experts(folder, ranks, inputs):
     return experts.forward_modular(*inputs)
 
 
-def on_cpu(generated, sharded, refused, mtp, biased):
+def on_cpu(generated, sharded, refused, mtp, biased, gemma3):
     """Every CPU check of the patch. The arguments map names to folders; ``sharded`` adds engine arguments."""
 
     def on_rank(rank, ranks, init_method):
@@ -245,5 +252,6 @@ def on_cpu(generated, sharded, refused, mtp, biased):
 
     import_once()
     results = {name: forked(lambda *_, folder=folder: generate(folder))[0] for name, folder in generated.items()}
+    (results["projector"],) = forked(partial(projector, gemma3))
     results["stages"] = forked(partial(in_stages, generated["dense"]), 2)
     return results | {"ranks": forked(on_rank, 2), "mtp": forked(partial(alone, mtp))[0]}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+import torch
 from vllm.platforms import current_platform
 
 PLAIN_COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
@@ -33,6 +34,10 @@ def start(model, **arguments):
             os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # that one samples in Triton's interpreter, slowly
         defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     else:
+        from . import routers
+
+        if not hasattr(torch.ops._moe_C, "topk_softmax"):
+            routers.use_plain_torch()
         defaults |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
     RUNNING.append(LLM(str(model), **defaults | {"gpu_memory_utilization": 0.05} | arguments))
     return RUNNING[-1]

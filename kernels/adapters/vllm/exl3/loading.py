@@ -56,8 +56,8 @@ def build(initialize: Callable[[], nn.Module], vllm_config: VllmConfig, model_co
 
     ledger, decoded = Ledger(pack), 0
     for path, module in model.named_modules():
-        if isinstance(method := getattr(module, "quant_method", None), Exl3HeadMethod):
-            method.finish(module, for_lora=vllm_config.lora_config is not None)
+        if isinstance(module, ParallelLMHead) and isinstance(module.quant_method, Exl3HeadMethod):
+            module.quant_method.finish(module, for_lora=vllm_config.lora_config is not None)  # may replace the method
         if isinstance(method := getattr(module, "quant_method", None), Exl3Method):
             if method.layer is module:  # a MoE layer's runner shows its experts' method too
                 method.claim(ledger, path)
@@ -108,6 +108,7 @@ def _decoding(pack: Pack, config: Exl3Config, path: str, module: nn.Module) -> C
 
 
 def _claim_routing_biases(ledger: Ledger, model: nn.Module) -> None:
+    """A model's loader may not know the name that the converter gave a router's bias, and would skip it."""
     pack = ledger.pack
     for name, bias in model.named_parameters():
         if not name.endswith(ROUTING_BIAS):
