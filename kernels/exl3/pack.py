@@ -68,9 +68,10 @@ class Pack:
             choices += [[*names[:2], names[1]] for names in choices if len(names) == 3]
         choices.append([prefix])
 
-        def rank(names: list[str]) -> tuple[bool, ...]:
+        def rank(names: list[str]) -> tuple[int, ...]:
+            """The first of the best is taken. A fused ``w1`` looks like its own first part, so more parts win."""
             quantized, plain = ([name in index for name in names] for index in (self.layers, self.plain))
-            return all(quantized), any(quantized), all(plain), any(plain)
+            return len(names) if all(quantized) else 0, any(quantized), all(plain), any(plain)
 
         return max(choices, key=rank)
 

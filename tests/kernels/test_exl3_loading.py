@@ -66,7 +66,9 @@ def test_a_drafter_and_its_target_see_only_their_own_layers(stored):
         assert pack_of(tensors, drafter=True).layers[prefix].name == stored
 
 
-def test_an_unquantized_w1_is_not_taken_for_half_of_a_fused_layer():
+def test_w1_is_a_fused_layer_only_if_the_pack_has_both_parts():
+    split = quantized("mlp.gate_proj", "mlp.up_proj") | {"mlp.w1.weight": torch.ones(2, 2)}
+    assert pack_of(split).member_names("mlp.w1", {"w1": ["w1"]}) == ["mlp.gate_proj", "mlp.up_proj"]
     assert pack_of({"aligner.w1.weight": torch.ones(2, 2)}).member_names("aligner.w1", {}) == ["aligner.w1"]
 
 
