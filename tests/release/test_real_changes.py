@@ -3,10 +3,13 @@
 import ast
 import random
 import subprocess
+from collections import Counter
+from itertools import islice
 
 import pytest
 from ruff import find_ruff_bin
 
+from bench.planted_edits import outcomes
 from forkq.base.tree import Edit, File
 from forkq.merge.files import carry_edit
 from forkq.merge.release import Release
@@ -15,7 +18,7 @@ from forkq.upstream.fetch import open_upstream
 from tests.tool.support import ROOT
 
 FILES = 80
-# Backports of which the rules understand only a part, so that the rest merges by its lines.
+# Backports that a merge by lines doubles.
 AWKWARD = {
     "vllm/model_executor/models/minicpmo.py",
     "vllm/model_executor/models/transformers/fusers/moe.py",
@@ -73,3 +76,10 @@ def test_a_change_gives_its_own_result_on_either_side_of_it_reformatted(edits, s
         else:
             assert program(carried.changes.get(edit.path, theirs)) == program(edit.after), edit.path
     assert conflicts < len(edits) / 4
+
+
+def test_a_statement_planted_in_a_real_function_arrives_in_it_or_stops():
+    old, new = (open_upstream(Queue(ROOT).series(name).pin, ROOT).tree for name in ("vllm/0.28.0", "vllm/0.35.0"))
+    counts = Counter(outcome for outcome, _ in islice(outcomes(old, new, seed=1), 120))
+    assert counts["misplaced"] == 0
+    assert counts["arrived"] >= 80

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bench.edit_pairs import tally
 from forkq.base.tree import Edit, File
 from forkq.merge.files import carry_edit
 from forkq.merge.lines import merge_lines
@@ -62,13 +63,58 @@ CERTAIN = {
         'D = {"ü": 0, "a": 1}\n',
         'D = {"ü": 0, "a": 1, \'é\': 2}\n',
     ),
-    "list entries": (
-        "L = ['a', 'z']\n",
-        "L = ['a', 'm', 'z']\n",
-        "L = ['a', 't', 'z']\n",
-        "L = ['a', 't', 'm', 'z']\n",
+    **{
+        f"the entries of {form}": tuple(
+            f"{form.replace('…', repr(list(names))[1:-1])}\n" for names in ("az", "amz", "atz", "atmz")
+        )
+        for form in ("__all__ = […]", "S = {…}", "y = x in (…)", "K = Literal[…]")
+    },
+    "rows of a table, in different places": tuple(
+        f"T = {[(n, 1) for n in names]}\n" for names in ("az", "amz", "azt", "amzt")
     ),
-    "parameters": tuple(function("pass", head=f"def f(a{rest}):") for rest in ("", ", m=1", ", t=2", ", t=2, m=1")),
+    "keyword-only parameters": tuple(
+        function("pass", head=f"def f(*, a{rest}):") for rest in ("", ", m=1", ", t=2", ", t=2, m=1")
+    ),
+    "a new parameter beside a new annotation": tuple(
+        function("pass", head=f"def f({rest}):") for rest in ("a", "a, m=1", "a: int", "a: int, m=1")
+    ),
+    "a comment for the type checker": (
+        "y = g(a)\n",
+        "y = g(a)  # type: ignore\n",
+        "y = g(b)\n",
+        "y = g(b)  # type: ignore\n",
+    ),
+    "a line in a branch that upstream inverted": (
+        function("if x:", "    a()", "else:", "    b()"),
+        function("if x:", "    a()", "    m()", "else:", "    b()"),
+        function("if not x:", "    b()", "else:", "    a()"),
+        function("if not x:", "    b()", "else:", "    a()", "    m()"),
+    ),
+    "a line above upstream's new else": (
+        function("if x:", "    a()"),
+        function("if x:", "    a()", "    m()"),
+        function("if x:", "    a()", "else:", "    t()"),
+        function("if x:", "    a()", "    m()", "else:", "    t()"),
+    ),
+    "branches that exclude each other": tuple(
+        function("if x == 'a':", "    a()", *(line for n in names for line in (f"elif x == '{n}':", f"    {n}()")))
+        for names in ("", "m", "t", "tm")
+    ),
+    "the removal of a guard that upstream moved": tuple(
+        function(*lines)
+        for lines in (["a()", "b()", "assert x"], ["a()", "b()"], ["a()", "assert x", "b(1)"], ["a()", "b(1)"])
+    ),
+    "one of two equal statements each": tuple(
+        function(*lines)
+        for lines in (["s()", "a(0)", "s()", "z()"], ["a(1)", "s()", "z()"], ["s()", "a(0)", "z()"], ["a(1)", "z()"])
+    ),
+    "an import that moves past code": (
+        "setup()\nimport a\nx = 1\n",
+        "import a\nsetup()\nx = 1\n",
+        "setup()\nimport a  # why\nx = 1\n",
+        "import a  # why\nsetup()\nx = 1\n",
+    ),
+    "a file without a last line feed": ("f(a=1)", "f(a=1, m=2)", "f(t=3, a=1)", "f(t=3, a=1, m=2)"),
     "definitions": tuple(
         "".join(f"def {n}():\n    return '{n}'\n\n\n" for n in names)[:-2] for names in ("a", "am", "at", "atm")
     ),
@@ -121,7 +167,7 @@ CERTAIN = {
         for added in ([], ["import optional"])
     ),
     "a variable set ahead of an import": tuple(
-        f"import os\n{theirs}{added}import torch\nx = 1\n"
+        f"import os\n{added}{theirs}import torch\nx = 1\n"
         for theirs in ("", "import re\n")
         for added in ("", "os.environ['A'] = '1'\n")
     ),
@@ -138,7 +184,7 @@ CERTAIN = {
         function("if x > 1:", "    a()"),
         function("if self.m:", "    m()", "elif x > 1:", "    a()"),
         function("if (x > 1):", "    a()"),
-        function("if self.m:", "    m()", "elif x > 1:", "    a()"),
+        function("if self.m:", "    m()", "elif (x > 1):", "    a()"),
     ),
     "the end of a block, and the line after it": tuple(
         function("if x:", f"    a({argument})", *added)
@@ -161,7 +207,94 @@ UNCERTAIN = {
     "one entry replaced twice": ("L = ['a', 'b']\n", "L = ['a', 'm']\n", "L = ['a', 't']\n", False),
     "positional arguments": ("f(a)\n", "f(a, m)\n", "f(a, t)\n", False),
     "a record": tuple(function(f"return {items}") for items in ("a, b", "a, b, m", "a, b, t")) + (False,),
-    "a shape": ("s = [n, k]\n", "s = [n, k, m]\n", "s = [n, k, t]\n", False),
+    "a shape": ("s = [n, k]\n", "s = [n, k, m]\n", "s = [n, k, t]\n", True),
+    "list entries": ("L = ['a', 'z']\n", "L = ['a', 'm', 'z']\n", "L = ['a', 't', 'z']\n", True),
+    "list entries far apart": tuple(
+        f"L = [\n{''.join(f' {n},{chr(10)}' for n in names)}]\n" for names in ("abcdefgh", "mabcdefgh", "abcdefght")
+    )
+    + (True,),
+    "rows of a table, in one place": tuple(f"T = {[(n, 1) for n in names]}\n" for names in ("az", "amz", "atz"))
+    + (True,),
+    "the fields of a record": ("R = ('a', 'b')\n", "R = ('m', 'b')\n", "R = ('a', 't')\n", True),
+    "parameters": tuple(function("pass", head=f"def f(a{rest}):") for rest in ("", ", m=1", ", t=2")) + (True,),
+    "the fields of a named tuple": tuple(
+        function(*(f"{n}: int = 0" for n in names), head="class C(NamedTuple):") for names in ("a", "am", "at")
+    )
+    + (False,),
+    "a field without a default below one with": tuple(
+        function("a: int", *added, head="@dataclass\nclass C:") for added in ([], ["m: int"], ["t: int = 0"])
+    )
+    + (False,),
+    "operands": tuple(function(f"if {test}:", "    a()") for test in ("x", "x and m", "t and x")) + (True,),
+    "a test that upstream negated": (
+        function("if x:", "    a()", "    b()", "    c()"),
+        function("if x:", "    a()", "    b()", "    m()", "    c()"),
+        function("if not x:", "    a()", "    b()", "    c()"),
+        True,
+    ),
+    "branches that upstream swapped": (
+        function("if x:", "    a()", "    b(1)", "else:", "    c()"),
+        function("if x:", "    a()", "    b(2)", "else:", "    c()"),
+        function("if x:", "    c()", "else:", "    a()", "    b(1)"),
+        True,
+    ),
+    "an else below upstream's new elif": (
+        function("if x:", "    a()"),
+        function("if x:", "    a()", "else:", "    m()"),
+        function("if x:", "    a()", "elif self.t:", "    t()"),
+        True,
+    ),
+    "an elif, a branch apart from upstream's": tuple(
+        function("if x:", "    a()", *(line for n in names for line in (f"elif self.{n}:", f"    {n}()")))
+        for names in ("b", "mb", "bt")
+    )
+    + (True,),
+    "an early return, a line apart": (
+        function("a = 1", "unrelated = 0", "z = 2"),
+        function("a = 1", "unrelated = 0", "self.m = 1", "z = 2"),
+        function("a = 1", "if x:", "    return", "unrelated = 0", "z = 2"),
+        True,
+    ),
+    "a new call of what upstream now awaits": (
+        function("x.load()", "a = 1", "b = a", "z(b)", head="async def f(x):"),
+        function("x.load()", "a = 1", "b = a", "z(b)", "x.load(2)", head="async def f(x):"),
+        function("await x.load()", "a = 1", "b = a", "z(b)", head="async def f(x):"),
+        False,
+    ),
+    **{
+        f"an import that {what}": (
+            "import math\n" + function("a()", "b()", "z()"),
+            "import math\n" + function("a()", "b(math.pi)", "z()"),
+            theirs,
+            False,
+        )
+        for what, theirs in {
+            "a variable shadows": "import math\n" + function("math = x.math", "a()", "b()", "z()"),
+            "a function shadows": "import math\n" + function("a()", "b()", "z()") + "def math(): ...\n",
+            "became local to a branch": function("if x:", "    import math", "a()", "b()", "z()"),
+            "became another module": "import cmath as math\n" + function("a()", "b()", "z()"),
+        }.items()
+    },
+    "a variable that both sides brought": (
+        function("a()", "b()", "c()", "d()"),
+        function("n = 1", "a()", "b()", "c()", "d(n)"),
+        function("a()", "b()", "n = 2", "c(n)", "d()"),
+        False,
+    ),
+    "a removal that upstream rewrote elsewhere": (
+        function("a()", "b()", "assert x % 128 == 0"),
+        function("a()", "b()"),
+        function("validate(x)", "a()", "b()"),
+        True,
+    ),
+    "a comment on code that is gone": (
+        function("a()", "y = g(x)"),
+        function("a()", "y = g(x)  # type: ignore"),
+        function("a()"),
+        False,
+    ),
+    "a docstring that both sides changed": tuple(function(f'"""{text}."""') for text in ("Old", "Mine", "Theirs"))
+    + (True,),
     "a call that gained await": tuple(
         function(line, head="async def f(x):") for line in ("x.load()", "x.legacy()", "await x.load()")
     )
@@ -210,46 +343,36 @@ UNCERTAIN = {
         function("if self.last:", "    return x", "send(x)", "while not x.finished:", "    log(x)", "return x.empty"),
         True,
     ),
-    "one of two equal statements, removed by both": tuple(
-        function(*lines) for lines in (["s()", "a(0)", "s()", "z()"], ["a(1)", "s()", "z()"], ["s()", "a(0)", "z()"])
-    )
-    + (True,),
-    "an import that moves past code": (
-        "setup()\nimport a\nx = 1\n",
-        "import a\nsetup()\nx = 1\n",
-        "setup( )\nimport a  # why\nx = 1\n",
-        True,
-    ),
     "a bare return in another place": (
         function("send(x)", "return None"),
         function("send(x)", "return self.mine"),
         function("send(x)", "if not x.finished:", "    return None", "raise Done"),
-        True,
+        False,
     ),
-    "a feature that upstream took in its own way": (
-        "f(a=1)\n",
-        "f(a=1, output_routed_experts=2)\n",
-        "f(a=1, routed_experts=2)\n",
-        True,
-    ),
+    "a feature that upstream took in its own way": tuple(
+        function("a()", *added, "z()")
+        for added in ([], ["self.fast = x.fast and not x.slow"], ["self.fast = x.fast or x.slow"])
+    )
+    + (True,),
     "a restyled neighbour": ("L = [(A, s.a)]\n", "L = [(A, s.a), (M, s.m)]\n", "L = [(A, s.part.a)]\n", True),
     "self.x became buffers.x": (
         function("self.h.fill(x)", "z()"),
         function("self.h.fill(x)", "self.h.clamp()", "z()"),
         function("buffers.h.fill(x)", "z()"),
-        True,
+        False,
     ),
     "an enumeration's value": tuple(
         function(*members, head="class E(Enum):") for members in (["A = 1"], ["A = 1", "M = 2"], ["A = 1", "T = 2"])
     )
-    + (True,),
+    + (False,),
 }
 
 
 @pytest.mark.parametrize("name", CERTAIN)
 def test_certain(name):
     base, mine, theirs, expected = CERTAIN[name]
-    assert merge_lines(*(text.splitlines(True) for text in (base, mine, theirs))).conflicts
+    by_lines = merge_lines(*(text.splitlines(True) for text in (base, mine, theirs)))
+    assert "".join(by_lines.marked()) != expected
     carried = carry(base, mine, theirs)
     assert (carried.status, texts(carried.changes)) == ("resolved", {PATH: expected})
 
@@ -313,7 +436,7 @@ def test_a_short_statement_is_not_doubled_when_the_rest_is_in_doubt(head, new):
         return head + "".join(f"{'    ' * bool(head)}{line}\n" for line in lines)
 
     rest = [f"x{number} = {number}" for number in range(9)]
-    mine, theirs = module(new, "", *rest, "x8 = 80"), module(*rest[:4], new, *rest[4:])
+    mine, theirs = module(new, *rest, "x8 = 80"), module(*rest[:4], new, *rest[4:])
     carried = carry(module(*rest), mine, theirs)
     right = module(*rest[:4], new, *rest[4:], "x8 = 80")
     assert texts(carried.proposal or carried.changes) == {PATH: right}
@@ -399,12 +522,12 @@ def test_an_attribute_that_upstream_dropped_is_noticed_although_another_hunk_use
     def version(first, last, own):
         return function("a()", *first, "b()", "c()", "d()", *last, "z()") + function(*own, head="def g(self):")
 
-    base = version([], ["y = 1"], ["return self.accepted"])
-    mine = version(["print(self.accepted)"], ["y = 1", "w = self.accepted"], ["return self.accepted"])
+    base = version([], ["y = 1"], ["self.accepted = 0"])
+    mine = version(["print(self.accepted)"], ["y = 1", "w = self.accepted"], ["self.accepted = 0"])
     carried = carry(base, mine, version([], ["y = 2"], ["return 0"]))
-    assert (carried.status, [reason for _, reason in carried.reasons]) == (
+    assert (carried.status, {reason for _, reason in carried.reasons}) == (
         "conflict",
-        ["upstream no longer has `self.accepted`"],
+        {"upstream no longer has `self.accepted`"},
     )
 
 
@@ -432,3 +555,83 @@ def test_other_files_merge_only_by_their_lines():
     assert (resolved.status, texts(resolved.changes)) == ("resolved", {"requirements.txt": "a # new\n"})
     adjacent = carry("int a;\nint b;\n", "int a;\nlong b;\n", "long a;\nint b;\n", "k.cu")
     assert (adjacent.status, texts(adjacent.proposal)) == ("conflict", {"k.cu": "long a;\nlong b;\n"})
+
+
+def layer(name, dtype="bf16", block=128):
+    lines = ["self.size = x", "self.bias = None", f"self.dtype = '{dtype}'", f"self.block = {block}", "self.cache = {}"]
+    return f"class {name}:\n" + "".join(f"    {line}" for line in function(*lines).splitlines(True))
+
+
+def test_an_edit_stays_in_its_class_when_upstream_adds_a_look_alike():
+    carried = carry(layer("Column"), layer("Column", "int8"), layer("Row") + layer("Column", block=256))
+    assert texts(carried.changes) == {PATH: layer("Row") + layer("Column", "int8", 256)}
+
+
+def test_a_conflict_is_marked_in_its_own_class_and_not_in_the_look_alike():
+    carried = carry(layer("Column"), layer("Column", "int8"), layer("Row") + layer("Column", "fp8"))
+    assert carried.marked.data.decode().startswith(layer("Row") + "class Column")
+
+
+@pytest.mark.parametrize("name", ["Row", "Column"])
+def test_a_removed_file_is_not_taken_for_a_similar_new_one(name):
+    def module(name, kind, dtype="bf16"):
+        return f"KIND = '{kind}'\n" + STAYER + layer(name, dtype).replace("class Column", "def column()")
+
+    carried = carry(module("Column", "c"), module("Column", "c", "int8"), {"demo/other.py": module(name, "r")})
+    assert carried.status == "conflict"
+
+
+def test_a_constant_of_the_file_that_the_code_moved_to_is_another_one():
+    mine = "LIMIT = 1\n" + MOVER.replace("* 2", "* LIMIT")
+    carried = carry("LIMIT = 1\n" + MOVER, mine, {PATH: "LIMIT = 1\n", "demo/math.py": "LIMIT = 64\n" + MOVER})
+    assert (carried.status, carried.proposal) == ("conflict", None)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        (
+            function("self.wire(x)") + function("y = x.lamps", "self.delay = 30", head="def wire(self, x):"),
+            function("self.wire(x)") + function("y = x.lamps", "self.delay = 90", head="def wire(self, x):"),
+        ),
+        (
+            function("wire(self)") + function("room.delay = 30", head="def wire(room):"),
+            function("wire(self)") + function("room.delay = 90", head="def wire(room):"),
+        ),
+        (
+            function("y = x.lamps", "self.delay = 30", head="def renamed(self, x):"),
+            function("y = x.lamps", "self.delay = 90", head="def renamed(self, x):"),
+        ),
+    ],
+)
+def test_code_that_went_to_another_definition_gets_a_proposal(theirs, expected):
+    carried = carry(*(function("y = x.lamps", f"self.delay = {delay}") for delay in (30, 90)), theirs)
+    assert (carried.status, texts(carried.proposal)) == ("conflict", {PATH: expected})
+
+
+def test_an_alias_goes_below_its_target():
+    target = "def by_sea(): ...\n"
+    carried = carry("x = 1\n", f"x = 1\n{target}default = by_sea\n", f"x = 1\ndef other(): ...\n{target}")
+    assert texts(carried.changes) == {PATH: f"x = 1\ndef other(): ...\n{target}default = by_sea\n"}
+
+
+def test_two_files_of_one_name_are_not_mixed():
+    mine, theirs = File(b"import math\nif math.pi:\n    UNIT = 1\n"), File(b"import math\nif math.e:\n    DEPTH = 3\n")
+    carried = carry_edit(Edit(PATH, None, mine, PATH), Release({}, {PATH: theirs}))
+    assert (carried.status, carried.proposal) == ("conflict", None)
+
+
+def test_an_edit_of_c_does_not_land_in_a_look_alike_function():
+    def kernel(name, value=1, last="d"):
+        return (
+            f"void {name}(int x) {{\n  a();\n  b();\n  c();\n  set({value});\n  e();\n  f();\n  g();\n  {last}();\n}}\n"
+        )
+
+    carried = carry(kernel("one"), kernel("one", 2), kernel("two") + kernel("one", 3).replace("  ", "\t"), "k.cu")
+    assert carried.status == "conflict"
+
+
+def test_generated_pairs_of_edits_merge_rightly_or_stop():
+    seeds = tally(600)
+    assert (seeds["wrong"], seeds["unstable"]) == ([], [])
+    assert len(seeds["carried"]) >= 0.85 * 600

@@ -221,13 +221,13 @@ def test_no_import_is_proposed_from_one_of_several_new_homes(user):
     assert (file["status"], file["proposal"]) == ("broken", None)
 
 
-def test_a_keyword_that_both_sides_added_far_apart_is_broken(user):
+def test_a_keyword_that_both_sides_added_far_apart_is_a_conflict(user):
     call = "dict(\n{}" + "".join(f"    k{i}={i},\n" for i in range(9)) + "{})\n"
     user.pin(files={"demo/core.py": call.format("", "")}).change(
         "p", call.format("    x=1,\n", ""), call.format("", "")
     )
     release(user, call.format("", "    x=2,\n"))
-    assert "keyword argument repeated" in user.run(*START, "--dry-run", status=3)
+    assert "both sides give the same entry" in user.run(*START, "--dry-run", status=3)
 
 
 def test_a_fault_that_the_old_series_had_is_only_a_warning(demo):

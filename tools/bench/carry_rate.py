@@ -34,8 +34,8 @@ class Tally:
     comparisons: Counter[str] = field(default_factory=Counter)
 
 
-def git_counts(git: Repository, edits: Sequence[Edit], old: Tree, new: Tree) -> tuple[int, int]:
-    """How many of *edits* ``git apply`` and git's three-way merge carry from *old* to *new*."""
+def git_counts(git: Repository, edits: Sequence[Edit], old: Tree, new: Tree) -> tuple[int, list[str]]:
+    """How many of *edits* ``git apply`` carries from *old* to *new*, and where git's three-way merge conflicts."""
     paths = {path for edit in edits for path in (edit.source, edit.path)}
     base: dict[str, File | None] = {edit.source: edit.before for edit in edits if edit.before}
     theirs = {path: new.get(path) for path in paths}
@@ -57,7 +57,7 @@ def git_counts(git: Repository, edits: Sequence[Edit], old: Tree, new: Tree) -> 
         upstream,
         mine,
     )
-    return applied, len(edits) - len(merge.stdout.splitlines()[1:])
+    return applied, decode(merge.stdout).splitlines()[1:]
 
 
 def agreement(ours: Edit | None, theirs: Edit | None) -> str:
@@ -112,14 +112,8 @@ def compare_rules(
                 "forkq": [ours[p] for p in paths],
                 "maintainers": [wanted[p] for p in paths if wanted and p in wanted],
             }
-            name = re.sub(
-                r"[^\w.]+",
-                "-",
-                f"{verdict} {entry['base']} {target['version']} {Path(entry['path']).stem} {Path(file.path).name}",
-            )
-            (show / f"{name}.txt").write_bytes(
-                encode("".join(write_patch(f"=== {side} {file.rules}", edits) for side, edits in sides.items()))
-            )
+            text = "".join(write_patch(f"=== {side} {file.rules}", edits) for side, edits in sides.items())
+            _show(show, f"resolved {verdict}", entry, target, file.path, text)
 
 
 def measure(
@@ -142,19 +136,41 @@ def measure(
     carrier.judge()
     patches = carrier.patches[-len(steps) :]
     files = [file for patch in patches for file in patch.files]
-    applied, merged = git_counts(git, [edit for step in steps for edit in step.edits], old.upstream.tree, before)
+    applied, conflicts = git_counts(git, [edit for step in steps for edit in step.edits], old.upstream.tree, before)
     tally.counts.update(file.status for file in files)
-    tally.counts.update({"files": len(files), "git apply": applied, "git three-way": merged})
+    tally.counts.update({"files": len(files), "git apply": applied, "git three-way": len(files) - len(conflicts)})
+    # Where both merge a file and ours fails the checks, git's has the same lines. Its other results are not checked.
+    unsound = sum(f.status == "broken" and not f.rules and f.path not in conflicts for f in files)
+    tally.counts["git three-way, checked"] += len(files) - len(conflicts) - unsound
     tally.counts["proposals"] += sum(file.status not in CARRIED and file.proposal is not None for file in files)
     flagged = [problem.path or "" for patch in patches for problem in patch.problems]
     for path in target.get("git_merge_broken", ()):
         tally.counts["git broken"] += 1
         tally.unflagged += [] if any(other.endswith(path) for other in flagged) else [f"{entry['path']}: {path}"]
     compare_rules(corpus, entry, target, patches, before, tally, show)
+    for patch, file in ((p, f) for p in patches for f in p.files if f.status not in CARRIED):
+        problems = "".join(f"{problem}\n" for problem in patch.problems if problem.path == file.path)
+        text = write_patch(f"{problems}=== patch", [file.edit]) + f"=== proposal\n{patch.proposals.get(file.path)}"
+        _show(show, f"{file.status}{' proposal' * bool(file.proposal)}", entry, target, file.path, text)
+
+
+def _show(folder: Path | None, label: str, entry: Entry, target: Entry, path: str, text: str) -> None:
+    name = f"{label} {entry['base']} {target['version']} {Path(entry['path']).stem} {path[-40:]}"
+    if folder:
+        (folder / re.sub(r"[^\w.]+", "-", f"{name}.txt")).write_bytes(encode(text))
 
 
 def report(tallies: dict[str, Tally]) -> None:
-    rows = ["git apply", "git three-way", "forkq", *CARRIED, "broken", "conflict", "proposals"]
+    rows = [
+        "git apply",
+        "git three-way",
+        "git three-way, checked",
+        "forkq",
+        *CARRIED,
+        "broken",
+        "conflict",
+        "proposals",
+    ]
     print(
         "| File diffs carried | " + " | ".join(f"{name} (of {t.counts['files']})" for name, t in tallies.items()) + " |"
     )
@@ -164,7 +180,7 @@ def report(tallies: dict[str, Tally]) -> None:
             (sum(t.counts[s] for s in CARRIED) if row == "forkq" else t.counts[row], t.counts["files"])
             for t in tallies.values()
         ]
-        label = row if row in rows[:3] else f"  {row}"
+        label = row if row in rows[:4] else f"  {row}"
         print(f"| {label} | " + " | ".join(f"{n} ({n / max(total, 1):.1%})" for n, total in numbers) + " |")
     for name, tally in tallies.items():
         broken = tally.counts["git broken"]
@@ -179,9 +195,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clones", type=Path, help="a folder with a clone of each repository, at OWNER/NAME")
     parser.add_argument("--manifest", type=Path, default=MANIFEST)
-    parser.add_argument(
-        "--show", type=Path, metavar="DIR", help="write each result of a rule here, beside the maintainers'"
-    )
+    parser.add_argument("--show", type=Path, metavar="DIR", help="write each `resolved` file, stop and proposal here")
     options = parser.parse_args()
     gc.disable()  # as the command does
     corpus = Corpus(options.manifest, options.clones)

@@ -1,271 +1,202 @@
-"""Merging two edits of one statement: keyword arguments, parameters, dictionary and list entries, by name."""
+"""Merging two edits of one statement, by a closed table of what commutes."""
 
 import ast
 import copy
-import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from typing import Any
 
-from forkq.base.text import indentation
-from forkq.merge.outline import BLOCK_FIELDS, Source, Splice, is_gap, reindent, shape
+from forkq.merge.entries import Entry, EntryEditor, entries_of, with_entries
+from forkq.merge.outline import Clash, Source, Splice, shape
+from forkq.patch.diff import gaps, matches
 
-
-class Clash(Exception):
-    """The two sides cannot both be had. The message says why."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One of a comma-separated list: *nodes* are its parts, such as key and value."""
-
-    key: Hashable
-    nodes: tuple[ast.AST, ...]
-
-    def span(self, source: Source) -> tuple[int, int]:
-        return source.span(self.nodes[0])[0], source.span(self.nodes[-1])[1]
+# The lists whose entries are known by name, so that both sides may add, remove and edit them. `__all__`, and a display
+# that is only searched (`x in […]`, `except (…)`, `Literal[…]`), count as sets.
+COMMUTING_LISTS = {
+    (ast.Call, "keywords"),
+    (ast.ClassDef, "keywords"),
+    (ast.Dict, "keys"),
+    (ast.Set, "elts"),
+    (ast.arguments, "kwonlyargs"),
+}
+# The nodes of which each side may change another part. A call's callee is not such a part.
+INDEPENDENT_PARTS = (
+    *(ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.arguments, ast.arg),
+    *(ast.Call, ast.AnnAssign, ast.Assert),
+)
+_COMPANIONS = {"keys": "values", "kwonlyargs": "kw_defaults"}
 
 
 class ExpressionMerge:
-    """Gathers the splices that put the patch's edit into upstream's statement, and the tree that they should give."""
+    """`merge` gives the merged syntax tree. *splices* mostly make it of upstream's text; the caller checks that."""
 
-    def __init__(self, mine: Source, theirs: Source) -> None:
-        self.mine, self.theirs = mine, theirs
-        self.splices: list[Splice] = []
+    def __init__(self, mine: Source, theirs: Source, *, parentheses: bool = False) -> None:
+        self.editor = EntryEditor(mine, theirs)
+        self.splices = self.editor.splices
         self.doubts: list[str] = []
+        self._parentheses = parentheses
 
-    def merge(
-        self, base: ast.AST, mine: ast.AST, theirs: ast.AST, *, header: bool = False, is_set: bool = False
-    ) -> ast.AST:
-        """With *header*, the blocks of a compound statement are left alone. *is_set* says that order means nothing."""
-        if not header:
-            if shape(mine) in (shape(base), shape(theirs)):
-                return theirs
-            if shape(base) == shape(theirs) and hasattr(theirs, "lineno"):
-                start, end = self.theirs.span(theirs)
-                self.splices.append(Splice(self.theirs, start, end, self._text(*self.mine.span(mine), at=start)))
-                return mine
-        if not type(base) is type(mine) is type(theirs):
-            raise Clash("both sides rewrote the same expression")
-        result = copy.copy(theirs)
-        fields = [field for field in theirs._fields if not (header and field in BLOCK_FIELDS)]
-        if isinstance(result, ast.Dict):
-            entries = self.entries(map(_dict_entries, (base, mine, theirs)), theirs)
-            result.keys, result.values = [e[0] if e[1:] else None for e in entries], [e[-1] for e in entries]  # type: ignore[misc]
-            return result
-        if isinstance(result, ast.arguments):
-            return self._parameters(base, mine, result)
-        changed = [{f for f in fields if shape(getattr(base, f)) != shape(getattr(side, f))} for side in (mine, theirs)]
-        if isinstance(result, ast.Call) and ("func" in changed[0]) != ("func" in changed[1]):
-            self.doubts.append("one side calls something else, and the other changed the arguments")
-        elif not isinstance(result, _INDEPENDENT_PARTS) and changed[0] != changed[1] and changed[1] and not header:
-            self.doubts.append("both sides edited parts of one expression")
-        for field in changed[0]:
-            setattr(result, field, self._field(field, base, mine, theirs, is_set))
-        return result
-
-    def _field(self, field: str, base: ast.AST, mine: ast.AST, theirs: ast.AST, is_set: bool) -> object:
-        old, my, their = (getattr(node, field) for node in (base, mine, theirs))
-        if shape(my) == shape(their):
-            return their
-        is_set = is_set or isinstance(theirs, ast.Set)
-        if all(isinstance(value, ast.AST) and value._fields for value in (old, my, their)):
-            named_list = isinstance(theirs, ast.Assign | ast.AnnAssign) and _is_list_of_names(their)
-            return self.merge(old, my, their, is_set=named_list)
-        if not isinstance(their, list):
+    def merge(self, base: Any, mine: Any, theirs: Any, *, is_set: bool = False) -> Any:
+        old, my, their = map(shape, (base, mine, theirs))
+        if my in (old, their):
+            return theirs
+        if old == their and not isinstance(theirs, ast.arguments | ast.keyword):
+            if isinstance(theirs, ast.expr | ast.arg) and isinstance(mine, ast.expr | ast.arg):
+                self._put(theirs, self.editor.text(*self.editor.mine.span(mine), beside=theirs))
+            return mine
+        if not all(isinstance(node, ast.AST) and node._fields for node in (base, mine, theirs)):
             raise Clash("both sides changed the same part of the statement")
-        if field == "keywords" or (field == "elts" and (is_set or _is_catalogue(theirs, [*old, *my, *their]))):
-            listed = (
-                [Entry(getattr(node, "arg", None) or shape(node), (node,)) for node in side]
-                for side in (old, my, their)
-            )
-            return [nodes[0] for nodes in self.entries(listed, theirs)]
-        if not len(old) == len(my) == len(their) or not all(
-            isinstance(node, ast.AST) and node._fields for node in their
-        ):
-            raise Clash("both sides changed a list in which position matters")
-        if shape(old) != shape(their) and len(old) > 1:
-            self.doubts.append("both sides edited a list in which position matters")
-        among = isinstance(theirs, ast.Compare) and isinstance(theirs.ops[0], ast.In | ast.NotIn)
-        return [self.merge(*nodes, is_set=among) for nodes in zip(old, my, their, strict=True)]
-
-    def _parameters(self, base: ast.AST, mine: ast.AST, result: ast.arguments) -> ast.arguments:
-        assert isinstance(base, ast.arguments) and isinstance(mine, ast.arguments)
-        if any(
-            shape(getattr(base, field)) != shape(getattr(mine, field)) for field in ("posonlyargs", "vararg", "kwarg")
-        ):
-            raise Clash("both sides changed the parameters")
-        sides = [_parameter_entries(side.args, side.defaults) for side in (base, mine, result)]
-        merged = self.entries(sides, None)
-        order = [getattr(nodes[0], "arg", None) for nodes in merged]
-        known = [entry.key for entry in (*sides[0], *sides[2])]
-        for position, entry in enumerate(sides[1]):
-            if entry.key not in known and order.index(str(entry.key)) != position and len(entry.nodes) == 1:
-                self.doubts.append(f"the new parameter `{entry.key}` has no default, and its position moves")
-        result.args, result.defaults = [n[0] for n in merged], [n[1] for n in merged if n[1:]]  # type: ignore[misc]
-        merged = self.entries(
-            (_parameter_entries(side.kwonlyargs, side.kw_defaults) for side in (base, mine, result)), None
-        )
-        result.kwonlyargs, result.kw_defaults = [n[0] for n in merged], [n[1] if n[1:] else None for n in merged]  # type: ignore[misc]
+        doubts = len(self.doubts)
+        result = self._wrapped(base, mine, theirs) or self._parts(base, mine, theirs, is_set)
+        if shape(result) == their:  # upstream has the edit, and went further
+            del self.doubts[doubts:]
         return result
 
-    def entries(self, sides: Iterable[list[Entry]], holder: ast.AST | None) -> list[tuple[ast.AST, ...]]:
-        """The union by key. The patch's new entries go after any that upstream put in the same place."""
-        base, mine, theirs = sides
-        old, my, their = ({entry.key: entry for entry in side} for side in (base, mine, theirs))
-        if len(old) + len(my) + len(their) != len(base) + len(mine) + len(theirs):
-            raise Clash("an entry occurs twice")
-        if [key for key in old if key in my] != [key for key in my if key in old]:
-            raise Clash("the patch reorders the entries")
-        added = [key for key in my if key not in old and key not in their]
-        if added and any(key not in my and key not in their for key in old):
-            raise Clash("both sides replaced the same entry")
-        self.doubts += _doubts_about(added, old, my, their)
-        result: dict[Hashable, tuple[ast.AST, ...]] = {}
-        for key, entry in their.items():
-            if key in old and key not in my:
-                if _shapes(old[key]) != _shapes(entry):
-                    raise Clash("upstream changed an entry that the patch removes")
-                self._remove(entry)
-            elif (
-                key not in my
-                or _shapes(my[key]) == _shapes(entry)
-                or (key in old and _shapes(my[key]) == _shapes(old[key]))
-            ):
-                result[key] = entry.nodes
-            elif key in old and len(old[key].nodes) == len(my[key].nodes) == len(entry.nodes):
-                result[key] = tuple(
-                    self.merge(*n) for n in zip(old[key].nodes, my[key].nodes, entry.nodes, strict=True)
-                )
+    def _put(self, node: ast.AST, text: str) -> None:
+        text = f"({text})" if self._parentheses and isinstance(node, ast.expr) else text
+        self.splices.append(Splice(self.editor.theirs, *self.editor.theirs.span(node), text))
+
+    def _wrapped(self, base: ast.AST, mine: ast.AST, theirs: ast.AST) -> Any:
+        """If a side made the expression an operand of a larger one, the other side's edit goes inside."""
+        if not isinstance(base, ast.expr):
+            return None
+        if isinstance(mine, ast.BoolOp) and isinstance(theirs, ast.BoolOp) and type(mine.op) is type(theirs.op):
+            return self._operands(base, mine, theirs)
+        whole, nodes = shape(base), ([n for n in ast.walk(side) if type(n) is type(base)] for side in (mine, theirs))
+        in_mine, in_theirs = ([node for node in side if shape(node) == whole] for side in nodes)
+        if len(in_mine) + len(in_theirs) != 1:
+            return None
+        self.doubts.append("one side edited an expression that the other made part of a larger one")
+        if in_theirs:
+            return _replaced(theirs, in_theirs[0], self.merge(base, mine, in_theirs[0]))
+        (start, end), (inner_start, inner_end) = map(self.editor.mine.span, (mine, in_mine[0]))
+        left, right = (self.editor.text(*span, beside=theirs) for span in ((start, inner_start), (inner_end, end)))
+        self._put(theirs, left + self.editor.theirs.text[slice(*self.editor.theirs.span(theirs))] + right)
+        return _replaced(mine, in_mine[0], theirs)
+
+    def _operands(self, base: ast.expr, mine: ast.BoolOp, theirs: ast.BoolOp) -> ast.AST:
+        if not (isinstance(base, ast.BoolOp) and type(base.op) is type(mine.op)):
+            base = ast.BoolOp(mine.op, [base])
+        self.editor.separator = " and " if isinstance(mine.op, ast.And) else " or "
+        result = self._list("values", base, mine, theirs, by_name=False)
+        self.editor.separator = ", "
+        return result
+
+    def _parts(self, base: Any, mine: Any, theirs: Any, is_set: bool) -> ast.AST:
+        if not type(base) is type(mine) is type(theirs) or isinstance(theirs, ast.Constant | ast.JoinedStr):
+            raise Clash("both sides rewrote the same expression")
+        companions = _COMPANIONS | ({"args": "defaults"} if isinstance(theirs, ast.arguments) else {})
+        lead = {companion: field for field, companion in companions.items() if field in theirs._fields}
+        ours, upstream = (
+            {lead.get(f, f) for f in theirs._fields if shape(getattr(base, f)) != shape(getattr(side, f))}
+            for side in (mine, theirs)
+        )
+        if ("func" in ours) != ("func" in upstream):
+            self.doubts.append("one side calls something else, and the other changed the arguments")
+        elif upstream and ours != upstream and not isinstance(theirs, INDEPENDENT_PARTS):
+            self.doubts.append("each side edited another part of one expression")
+        result: ast.AST = copy.copy(theirs)
+        for field in (field for field in theirs._fields if field in ours):
+            old, my, their = (getattr(node, field) for node in (base, mine, theirs))
+            if isinstance(their, list) and not isinstance(theirs, ast.Compare):
+                by_name = (type(theirs), field) in COMMUTING_LISTS or (is_set and field == "elts")
+                result = self._list(field, base, mine, result, by_name=by_name)
+            elif isinstance(their, list) and len(old) == len(my) == len(their) == 1:
+                setattr(result, field, [self.merge(old[0], my[0], their[0], is_set=_is_set(theirs, their[0]))])
             else:
-                raise Clash("both sides give the same entry, differently")
-        if any(key not in their and _shapes(old[key]) != _shapes(my[key]) for key in old.keys() & my.keys()):
-            raise Clash("upstream removed an entry that the patch changes")
-        order = list(result)
+                setattr(result, field, self.merge(old, my, their, is_set=_is_set(theirs, their)))
+        return result
+
+    def _list(self, field: str, base: Any, mine: Any, theirs: Any, *, by_name: bool) -> ast.AST:
+        """The patch's new entries go after any that upstream put in the same place."""
+        old, my, their = entries_of(field, base, mine, theirs, by_name=by_name)
+        added, removed = [key for key in my if key not in old and key not in their], old.keys() - my.keys()
+        theirs_added, theirs_removed = their.keys() - old.keys(), old.keys() - their.keys()
+        edited, theirs_edited = ({k for k in old.keys() & s.keys() if s[k].shape != old[k].shape} for s in (my, their))
+        if [key for key in old if key in my] != [key for key in my if key in old]:
+            if _shapes(old) != _shapes(their):
+                raise Clash("the patch reorders entries that upstream changed")
+            return with_entries(theirs, field, [entry.nodes for entry in my.values()])
+        if edited & theirs_removed or removed & theirs_edited:
+            raise Clash("one side removed an entry that the other changed")
+        if removed & theirs_removed and (added or theirs_added - my.keys()):
+            raise Clash("both sides removed an entry, and not in the same way")
+        by_name = by_name or _is_table(theirs, old, my, their)
+        reshaped = ((added or removed) and list(old) != list(their)) or (edited and list(old) != list(their))
+        if not by_name and (reshaped or (theirs_edited and edited != theirs_edited and not _is_signature(theirs))):
+            if added and theirs_added - my.keys() and isinstance(theirs, ast.Call | ast.Tuple):
+                raise Clash("both sides added to a list in which position matters")
+            if added or removed or not _is_signature(theirs):
+                self.doubts.append("both sides changed a list in which position matters")
+        elif (
+            by_name
+            and isinstance(theirs, ast.Dict)
+            and any(len(s[k].nodes) == 1 for s in (my, their) for k in s.keys() - old)
+        ):
+            self.doubts += ["a new `**` entry may override the other side's"] * (_shapes(old) != _shapes(their))
+        result = {
+            key: self._entry(old.get(key), my.get(key), entry) for key, entry in their.items() if key not in removed
+        }
+        kept, order = [their[key] for key in result], list(result)
+        for key in their.keys() & removed:
+            self.editor.remove(their[key])
         for key in added:
-            following = [
-                entry.key for entry in mine[list(my).index(key) + 1 :] if entry.key in their and entry.key in result
-            ]
-            order.insert(order.index(following[0]) if following else len(order), key)
-            self._add(
-                my[key], their[following[0]] if following else None, [their[k] for k in their if k in result], holder
-            )
-            result[key] = my[key].nodes
-        return [result[key] for key in order]
+            following = next((other for other in list(my)[list(my).index(key) :] if other in their), None)
+            order.insert(len(order) if following is None else order.index(following), key)
+            self.editor.add(my[key], their.get(following), kept, theirs)
+        return with_entries(theirs, field, [result.get(key) or my[key].nodes for key in order])
 
-    def _text(self, start: int, end: int, at: int) -> str:
-        """The patch's text ``start:end``, its later lines indented for the place *at* in upstream's."""
-        old, new = (
-            indentation(s.text[s.text.rfind("\n", 0, p) + 1 : p + 1])
-            for s, p in ((self.mine, start), (self.theirs, at))
-        )
-        first, *rest = self.mine.text[start:end].split("\n")
-        return "\n".join([first, *(reindent(line, old, new) for line in rest)])
-
-    def _add(self, entry: Entry, before: Entry | None, kept: Sequence[Entry], holder: ast.AST | None) -> None:
-        text = self.theirs.text
-        positional = getattr(holder, "args", [])
-        beside = before or (kept[-1] if kept else Entry(None, (positional[-1],)) if positional else None)
-        if beside is None:
-            if holder is None:
-                raise Clash("upstream's parameters leave no place for the patch's")
-            at = self.theirs.span(holder)[1] - 1
-            comma = ", " if any(splice.start == at for splice in self.splices) else ""
-            self.splices.append(Splice(self.theirs, at, at, comma + self._text(*entry.span(self.mine), at=at)))
-            return
-        start, end = beside.span(self.theirs)
-        new = self._text(*entry.span(self.mine), at=start)
-        if not (own := _own_lines(text, start, end)):
-            at, inserted = (start, f"{new}, ") if before else (end, f", {new}")
-        else:
-            indent = indentation(text[own[0] : start + 1])
-            comments, remark = _comments(self.mine.text, *entry.span(self.mine))
-            at = own[0] - sum(map(len, _comments(text, start, end)[0])) if before else own[1]
-            inserted = (
-                "".join(indent + line.lstrip() for line in comments if line.lstrip() not in text)
-                + f"{indent}{new},{remark}\n"
-            )
-        self.splices.append(Splice(self.theirs, at, at, inserted))
-
-    def _remove(self, entry: Entry) -> None:
-        text = self.theirs.text
-        start, end = entry.span(self.theirs)
-        if own := _own_lines(text, start, end):
-            start, end = own
-        elif comma := re.compile(r"\s*,\s*").match(text, end):
-            end = comma.end()
-        elif not any(splice.end == start for splice in self.splices):
-            start = len(text[:start].rstrip().removesuffix(","))
-        self.splices.append(Splice(self.theirs, start, end, ""))
+    def _entry(self, old: Entry | None, mine: Entry | None, theirs: Entry) -> Sequence[ast.AST]:
+        if mine is None or mine.shape == theirs.shape or (old and old.shape == mine.shape):
+            return theirs.nodes
+        if old and len(old.nodes) == len(mine.nodes) == len(theirs.nodes):
+            return [self.merge(*nodes) for nodes in zip(old.nodes, mine.nodes, theirs.nodes, strict=True)]
+        if not old or old.shape != theirs.shape:
+            raise Clash("both sides give the same entry, differently")
+        text = self.editor.text(*mine.span(self.editor.mine), beside=theirs.nodes[0])
+        self.splices.append(Splice(self.editor.theirs, *theirs.span(self.editor.theirs), text))
+        return mine.nodes
 
 
-# Statements and expressions whose parts can change without regard to each other.
-_INDEPENDENT_PARTS = (ast.Call, ast.keyword, ast.Assert, ast.AnnAssign)
+def _is_signature(node: ast.AST) -> bool:
+    """Parameters have names, so editing one leaves every position as it is."""
+    return isinstance(node, ast.arguments)
 
 
-def is_variant(mine: object, theirs: object) -> bool:
-    """Whether two new names are probably one thing, which upstream took under a shorter or longer name."""
-    if not isinstance(mine, str) or not isinstance(theirs, str) or min(len(mine), len(theirs)) < 12:
+def _is_table(node: ast.AST, *sides: dict[Hashable, Entry]) -> bool:
+    """Whether it is a dictionary in all but syntax: a list of pairs with distinct keys, changed in different places."""
+    rows = [[entry.nodes[0] for entry in side.values()] for side in sides]
+    if not isinstance(node, ast.List) or not all(
+        isinstance(r, ast.Tuple) and r.elts[1:] for side in rows for r in side
+    ):
         return False
-    return mine.endswith(f"_{theirs}") or theirs.endswith(f"_{mine}")
+    keys = [[shape(row.elts[0]) for row in side] for side in rows]
+    old, *changed = map(_shapes, sides)
+    changes = (gaps(matches(old, side), len(old), len(side)) for side in changed)
+    ours, theirs = ({place for change in side for place in range(change.a0, change.a1 + 1)} for side in changes)
+    added = [key for side in keys[1:] for key in side if key not in keys[0]]
+    return len({*keys[0], *added}) == len(keys[0]) + len(added) and ours.isdisjoint(theirs)
 
 
-def _doubts_about(added: list[Hashable], *sides: dict[Hashable, Entry]) -> Iterator[str]:
-    old, mine, theirs = sides
-    keys = list(mine)
-    for key in added:
-        yield from (
-            f"upstream added `{other}`, which looks like `{key}`"
-            for other in theirs.keys() - old
-            if is_variant(key, other)
-        )
-        neighbours = (other for other in keys[max(keys.index(key) - 1, 0) : keys.index(key) + 2] if other in old)
-        if any(other not in theirs and isinstance(old[other].nodes[0], ast.Tuple | ast.Call) for other in neighbours):
-            yield "upstream rewrote the entries that the patch's is modelled on"
+def _shapes(entries: dict[Hashable, Entry]) -> list[Hashable]:
+    return [entry.shape for entry in entries.values()]
 
 
-def _shapes(entry: Entry) -> Hashable:
-    return shape(list(entry.nodes))
+def _is_set(parent: ast.AST, child: object) -> bool:
+    match parent:
+        case ast.Compare(ops=[ast.In() | ast.NotIn()]) | ast.ExceptHandler():
+            return True
+        case ast.Assign(targets=[ast.Name(id="__all__")]) | ast.AugAssign(target=ast.Name(id="__all__")):
+            return True
+        case ast.Subscript(value=ast.Name(id="Literal")):
+            return child is parent.slice
+    return False
 
 
-def _dict_entries(node: ast.AST) -> list[Entry]:
-    assert isinstance(node, ast.Dict)
-    pairs = zip(node.keys, node.values, strict=True)
-    return [Entry(shape(key), (key, value)) if key else Entry(("**", shape(value)), (value,)) for key, value in pairs]
-
-
-def _parameter_entries(parameters: list[ast.arg], defaults: Sequence[ast.expr | None]) -> list[Entry]:
-    padded = [None] * len(parameters) + list(defaults)
-    pairs = zip(parameters, padded[len(padded) - len(parameters) :], strict=True)
-    return [Entry(parameter.arg, (parameter, default) if default else (parameter,)) for parameter, default in pairs]
-
-
-def _is_catalogue(holder: ast.AST, elements: list[ast.AST]) -> bool:
-    """Whether a list holds things of one kind, such as names or pairs, rather than the fields of a record."""
-    if all(isinstance(element, ast.Constant) and isinstance(element.value, str) for element in elements):
-        return True
-    return isinstance(holder, ast.List) and all(isinstance(element, ast.Tuple | ast.Call) for element in elements)
-
-
-def _is_list_of_names(node: ast.AST) -> bool:
-    """Classes or constants, as in a registry. Lower-case names are more often a shape or a record."""
-    elements = node.elts if isinstance(node, ast.List | ast.Tuple) and isinstance(node.ctx, ast.Load) else []
-    return bool(elements) and all(re.fullmatch(r"(\w+\.)*_?[A-Z]\w+", ast.unparse(element)) for element in elements)
-
-
-def _own_lines(text: str, start: int, end: int) -> tuple[int, int] | None:
-    """The span of the whole lines, if the entry ``start:end`` and its comma have them to themselves."""
-    first = text.rfind("\n", 0, start) + 1
-    rest = re.compile(r" *,[ \t]*(#.*)?\n").match(text, end)
-    return (first, rest.end()) if rest and not text[first:start].strip() else None
-
-
-def _comments(text: str, start: int, end: int) -> tuple[list[str], str]:
-    """The comment lines above an entry that has lines of its own, and the comment behind it."""
-    if not (own := _own_lines(text, start, end)):
-        return [], ""
-    above: list[str] = []
-    position = own[0]
-    while position and (line := text[text.rfind("\n", 0, position - 1) + 1 : position]).strip() and is_gap(line):
-        above.insert(0, line)
-        position -= len(line)
-    return above, text[end : own[1] - 1].partition(",")[2]
+def _replaced(node: Any, old: ast.AST, new: ast.AST) -> Any:
+    if isinstance(node, list):
+        return [_replaced(item, old, new) for item in node]
+    if node is old or not isinstance(node, ast.AST):
+        return new if node is old else node
+    result = copy.copy(node)
+    vars(result).update({field: _replaced(value, old, new) for field, value in ast.iter_fields(node)})
+    return result

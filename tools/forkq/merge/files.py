@@ -1,18 +1,20 @@
 """Carrying one file's edit to the new release."""
 
-from collections.abc import Collection
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from forkq.base import syntax
 from forkq.base.tree import Changes, Edit, File
-from forkq.merge import suspicions, text
-from forkq.merge.lines import Conflict, Merge, merge_lines
+from forkq.check.postcondition import Version, Violation, violations
+from forkq.merge.lines import Conflict, Merge, merge_lines, side_by_side
 from forkq.merge.outline import Source, shape
-from forkq.merge.plan import Plan
-from forkq.merge.python import Resolution, resolve
+from forkq.merge.python import Resolution, merge_python
 from forkq.merge.release import Release
 from forkq.patch import make_hunks, placement
+from forkq.patch.diff import similarity
+
+_OWN_FORM = 0.6
 
 
 @dataclass(frozen=True)
@@ -37,60 +39,134 @@ class Carried:
 
 def carry_edit(edit: Edit, release: Release) -> Carried:
     before, after, tree = edit.before, edit.after, release.tree
-    source = edit.source if before is None or edit.source in tree else release.renamed(edit.source, before)
+    source: str | None = edit.source
+    if before and edit.source not in tree:
+        source = release.renamed(edit.source, before) or (release.namesake(edit.source, before) if after else None)
     theirs = tree.get(source) if source else None
     path = edit.path if edit.path != edit.source or not source else source
     carried = Carried(edit, path, "conflict", theirs=theirs)
     vacated: Changes = {source: None} if source and source != path else {}
-    if theirs is None and edit.path != edit.source and tree.get(path) == after:
+    if edit.path != edit.source and edit.source not in tree and tree.get(edit.path) == after:
         return replace(carried, status="upstream")
     if vacated and path in tree:
         return _whole_file_conflict(replace(carried, theirs=tree[path]), "upstream now has a file of that name")
     if theirs == before:
         return replace(carried, status="clean" if source == edit.source else "merged", changes=vacated | {path: after})
-    if after is None:
-        gone = replace(carried, status="upstream")
-        return _whole_file_conflict(carried, "upstream changed the file that the patch removes") if theirs else gone
-    if theirs is None:
-        return _without_file(carried, release)
-    if theirs.binary:
+    if after is None or (theirs is None and edit.path != edit.source):
+        if after is None and theirs is None and not (before and release.has_parts_of(edit.source, before)):
+            return replace(carried, status="upstream")
+        return _whole_file_conflict(carried, "upstream changed or moved the file that the patch removes or renames")
+    if theirs and theirs.binary:
         return _whole_file_conflict(carried, "upstream's file is binary now")
-    carried = _merge(carried, before or File(b""), after, theirs, release)
-    if carried.status != "conflict" and before:
-        carried = _second_look(carried, before, after, theirs, release)
-    mode = after.mode if before and before.mode != after.mode else theirs.mode
-    changes = vacated | carried.changes | {path: File((carried.changes.get(path) or theirs).data, mode)}
-    if carried.status != "conflict" and all(tree.get(name) == file for name, file in changes.items()):
-        return replace(carried, status="upstream", changes={})
-    if carried.status == "resolved" and tree.get(path) == changes[path]:  # all of it went elsewhere
-        del changes[path]
-        carried = replace(carried, path=min(changes))
-    moved = carried.status == "clean" and source != edit.source
-    return replace(carried, changes=changes, status="merged" if moved else carried.status)
+    if before is None:
+        return _added_by_both(carried, after, theirs or after)
+    resolution = _resolve(carried, source or path, before, after, release)
+    carried = replace(carried, rules=resolution.rules, reasons=resolution.reasons)
+    changes, proposal = (_placed(carried, source, files) for files in (resolution.files, resolution.proposal))
+    if resolution.reasons:
+        merge = _conflicts(resolution.settled, after, changes.get(path) or theirs, path)
+        return replace(
+            carried, changes=changes, merge=merge, proposal=None if resolution.proposal is None else proposal
+        )
+    if all(tree.get(name) == file for name, file in changes.items()):
+        return replace(carried, status="upstream", rules=[])
+    changes = {name: file for name, file in changes.items() if tree.get(name) != file}
+    by_lines = merge_lines(before.lines, after.lines, theirs.lines if theirs else [])
+    if (
+        not theirs
+        or by_lines.conflicts
+        or changes != _placed(carried, source, {source or path: File.of(by_lines.lines())})
+    ):
+        return replace(carried, path=path if path in changes else min(changes), status="resolved", changes=changes)
+    fits = all(placement.occurrences(theirs.lines, hunk) for hunk in make_hunks(before.lines, after.lines))
+    status = "clean" if fits and source == edit.source and not by_lines.absorbed else "merged"
+    return replace(carried, status=status, changes=changes, rules=["already upstream"] * bool(by_lines.absorbed))
 
 
-def _second_look(carried: Carried, before: File, after: File, theirs: File, release: Release) -> Carried:
-    """*carried* has no conflict, but holds lines that were merged without being understood."""
-    path, result = carried.path, carried.changes.get(carried.path) or theirs
-    python = path.endswith(".py")
-    if python and suspicions.may_have_slipped(before, after, theirs):
-        whole = _resolve(carried, before.lines, after, theirs, release)
-        files = whole.files or {}
-        if whole.certain and shape(syntax.parse(files.get(path, theirs).data)) != shape(syntax.parse(result.data)):
-            return replace(carried, status="resolved", changes={**files}, rules=whole.rules)
-    if (merge := suspicions.doubled(before, after, theirs, result, python=python)).conflicts:
-        return _doubted(carried, merge, "upstream added the same lines elsewhere")
-    backport = python and suspicions.may_share_a_change(before, after, theirs)  # which spares most files a parse
-    if backport and (merge := suspicions.edited_again(before, after, theirs, result)).conflicts:
-        return _doubted(carried, merge, "upstream's function is the patched one already")
-    return carried
+def _placed(carried: Carried, source: str | None, files: dict[str, File] | None) -> Changes:
+    """*files*, with the patch's own under the name, the mode and the last line end that the two sides give it."""
+    changes: Changes = dict(files or {})
+    before, after, theirs = carried.edit.before, carried.edit.after, carried.theirs
+    if not (before and after and theirs and source):
+        return changes | {carried.path: None}
+    data = (changes.pop(source, None) or theirs).data
+    ends = [file.data.endswith(b"\n") or not file.data for file in (before, after, theirs)]
+    data = data if (ends[1] if ends[0] != ends[1] else ends[2]) else data.removesuffix(b"\n")
+    return (
+        changes | {source: None} | {carried.path: File(data, after.mode if before.mode != after.mode else theirs.mode)}
+    )
 
 
-def _doubted(carried: Carried, merge: Merge, reason: str) -> Carried:
-    """A conflict after all, which proposes upstream's side."""
-    changes = carried.changes | {carried.path: File.of(merge.lines())}
-    reasons = [(conflict.my_lines, reason) for conflict in merge.conflicts]
-    return replace(carried, status="conflict", changes=changes, merge=merge, reasons=reasons, proposal=changes)
+def _resolve(carried: Carried, path: str, before: File, after: File, release: Release) -> Resolution:
+    theirs, moved = carried.theirs, path != carried.edit.source
+    base, mine = (Source.read(carried.edit.source, file) for file in (before, after))
+    upstream = Source.read(path, theirs) if theirs else None
+    doubt = f"{carried.edit.source} is gone, and only its likeness points to {path}"
+    with suppress(RecursionError):  # generated code can nest deeper than the merge follows
+        if base and mine and (upstream or not theirs):
+            certain = not (moved and upstream) or release.took_over(base, upstream)
+            return merge_python(base, mine, upstream, release, "" if certain else doubt)
+    everything = range(len(after.lines))
+    if not theirs:
+        return Resolution(reasons=[(everything, "upstream removed the file")], settled=before.lines)
+    merge = merge_lines(before.lines, after.lines, theirs.lines)
+    result = File.of(lines) if (lines := side_by_side(merge)) is not None else None
+    faults = _violations(path, before, after, theirs, result) if result else []
+    if result and all(_only_comments(path, conflict) for conflict in merge.conflicts):
+        merge = Merge([result.lines])
+    reasons = [(conflict.my_lines, "both sides changed these lines") for conflict in merge.conflicts]
+    reasons += ((everything, fault.message) for fault in faults)
+    reasons += [(everything, doubt)] * (moved and path.rpartition("/")[2] != carried.edit.source.rpartition("/")[2])
+    if not reasons:
+        return Resolution({path: File.of(merge.lines())}, ["beside upstream's comments"], settled=after.lines)
+    proposal = {path: result} if result and not any(fault.fatal for fault in faults) else None
+    if len(reasons) > len(merge.conflicts):
+        return Resolution(reasons=reasons, settled=before.lines, proposal=proposal)
+    settled = list(after.lines)
+    for conflict in reversed(merge.conflicts):
+        settled[conflict.my_lines.start : conflict.my_lines.stop] = conflict.base
+    return Resolution({path: File.of(merge.lines())}, [], reasons, settled, proposal)
+
+
+def _only_comments(path: str, conflict: Conflict) -> bool:
+    """Whether upstream changed nothing but comments, in a build file or a requirements file."""
+    sides = (
+        [re.sub(r"(^|\s)#[^\"']*$", "", line).rstrip() for line in side] for side in (conflict.base, conflict.theirs)
+    )
+    return path.endswith((".txt", ".cmake", ".toml", ".in")) and len({tuple(filter(None, side)) for side in sides}) == 1
+
+
+def _violations(path: str, *files: File) -> list[Violation]:
+    base, mine, theirs, result = (Version(path, file) for file in files)
+    return violations(base, mine, [(theirs, result)], {}, {})
+
+
+def _conflicts(settled: list[str], mine: File, theirs: File | None, path: str) -> Merge:
+    """*theirs*, with a conflict wherever *mine* differs from *settled*. Lines match only within one definition."""
+    if theirs is None:
+        hunks = make_hunks(settled, mine.lines)
+        return Merge([Conflict(hunk.old, hunk.new, [], hunk.new_index) for hunk in hunks] or [Conflict([], [], [], 0)])
+    files = (File.of(settled), mine, theirs)
+    owners = [syntax.owners(file.data) if path.endswith(".py") else {} for file in files]
+    shared = set.intersection(*(set(table.values()) for table in owners))
+    labels = [
+        [
+            f"{line}{table[n]}" if table.get(n) in shared and line.strip() else line
+            for n, line in enumerate(file.lines, 1)
+        ]
+        for file, table in zip(files, owners, strict=True)
+    ]
+    merge = merge_lines(*(file.lines for file in files), labels=labels)
+    return merge if merge.conflicts else Merge([Conflict(settled, mine.lines, theirs.lines, 0)])
+
+
+def _added_by_both(carried: Carried, mine: File, theirs: File) -> Carried:
+    trees = [syntax.parse(file.data) if carried.path.endswith(".py") else None for file in (mine, theirs)]
+    same_program = trees[0] and shape(trees[0]) == shape(trees[1])
+    if mine.data == theirs.data or (same_program and not _violations(carried.path, File(b""), mine, theirs, theirs)):
+        return replace(carried, status="upstream")
+    proposal: Changes | None = {carried.path: theirs} if similarity(mine, theirs) >= _OWN_FORM else None
+    return replace(_whole_file_conflict(carried, "the two files differ"), proposal=proposal)
 
 
 def _whole_file_conflict(carried: Carried, reason: str) -> Carried:
@@ -98,116 +174,3 @@ def _whole_file_conflict(carried: Carried, reason: str) -> Carried:
         file.lines if file else [] for file in (carried.edit.before, carried.edit.after, carried.theirs)
     )
     return replace(carried, merge=Merge([Conflict(before, after, theirs, 0)]), reasons=[(range(len(after)), reason)])
-
-
-def _without_file(carried: Carried, release: Release) -> Carried:
-    """The file is gone, but its functions may live on elsewhere."""
-    before, after = carried.edit.before, carried.edit.after
-    assert before and after
-    resolution = _resolve(carried, before.lines, after, None, release)
-    if resolution.files and not resolution.trouble:
-        return replace(
-            carried, path=min(resolution.files), status="resolved", changes={**resolution.files}, rules=resolution.rules
-        )
-    if resolution.files is None and (heir := release.heir(carried.path, before)):
-        there = _merge(
-            replace(carried, path=heir, theirs=release.tree[heir]), before, after, release.tree[heir], release
-        )
-        if there.status == "conflict":
-            return there
-        resolution.files = {path: file for path, file in there.changes.items() if file}
-    parts: list[list[str] | Conflict] = [
-        Conflict(hunk.old, hunk.new, [], hunk.new_index) for hunk in make_hunks(before.lines, after.lines)
-    ]
-    proposal: Changes | None = {**resolution.files, carried.path: None} if resolution.files else None
-    return replace(
-        carried, merge=Merge(parts or [Conflict([], [], [], 0)]), reasons=resolution.trouble, proposal=proposal
-    )
-
-
-def _merge(carried: Carried, before: File, after: File, theirs: File, release: Release) -> Carried:
-    path = carried.path
-    merge = merge_lines(before.lines, after.lines, theirs.lines)
-    merged = File.of(merge.lines())
-    if (merge.conflicts or merged.data != theirs.data) and suspicions.may_be_absorbed(before, after, theirs):
-        whole = _resolve(carried, before.lines, after, theirs, release)
-        if whole.certain and "already upstream" in whole.rules:
-            return replace(carried, status="resolved", changes={**(whole.files or {})}, rules=whole.rules)
-    if not merge.conflicts:
-        untouched = all(placement.occurrences(theirs.lines, hunk) for hunk in make_hunks(before.lines, after.lines))
-        rules = ["already upstream"] * bool(merge.absorbed)
-        return replace(
-            carried, status="clean" if untouched and not rules else "merged", changes={path: merged}, rules=rules
-        )
-    if not path.endswith((".py", ".pyi")):
-        return _merge_text(carried, merge)
-    resolution = _resolve(carried, _reverted(after, merge.conflicts), after, merged, release)
-    unparsed = resolution.files is None and not resolution.trouble  # part of the patch alone is not valid Python
-    if unparsed or (resolution.files or {}).keys() - {path}:  # or code moved, and its imports and helpers should follow
-        whole = _resolve(carried, before.lines, after, theirs, release)
-        if whole.certain:
-            return replace(carried, status="resolved", changes={**(whole.files or {})}, rules=whole.rules)
-        resolution = whole if unparsed else resolution
-    proposal: Changes | None = None if resolution.files is None else {path: merged, **resolution.files}
-    if proposal and resolution.certain:
-        return replace(carried, status="resolved", changes=proposal, rules=resolution.rules)
-    carried = replace(carried, changes={path: merged}, merge=merge, reasons=resolution.trouble, proposal=proposal)
-    return _settle_the_rest(carried, merge, after, release) if resolution.trouble else carried
-
-
-def _settle_the_rest(carried: Carried, merge: Merge, after: File, release: Release) -> Carried:
-    """Resolve the conflicts that gave no trouble, so that a person sees only the others."""
-    stuck = [c for c in merge.conflicts if any(touches(c.my_lines, lines) for lines, _ in carried.reasons)]
-    easy = [conflict for conflict in merge.conflicts if conflict not in stuck]
-    if not easy or not stuck:
-        return carried
-    resolution = _resolve(carried, _reverted(after, easy), after, File.of(merge.lines()), release)
-    if resolution.trouble or not resolution.files or resolution.files.keys() != {carried.path}:
-        return carried
-    rest = merge_lines(_reverted(after, stuck), after.lines, resolution.files[carried.path].lines)
-    if len(rest.conflicts) < len(stuck) or rest.lines() != resolution.files[carried.path].lines:
-        return carried
-    return replace(carried, changes={**resolution.files}, merge=rest, rules=resolution.rules)
-
-
-def _merge_text(carried: Carried, merge: Merge) -> Carried:
-    parts, rules = list(merge.parts), []
-    for index, part in enumerate(parts):
-        if isinstance(part, Conflict) and (settled := text.settle(carried.path, part)):
-            parts[index] = settled[0]
-            rules.append(settled[1])
-    rest = Merge(parts)
-    carried = replace(carried, changes={carried.path: File.of(rest.lines())}, rules=list(dict.fromkeys(rules)))
-    if not rest.conflicts:
-        return replace(carried, status="resolved")
-    likely = Merge([text.side_by_side(part) or part if isinstance(part, Conflict) else part for part in parts])
-    return replace(carried, merge=rest, proposal=None if likely.conflicts else {carried.path: File.of(likely.lines())})
-
-
-def _resolve(carried: Carried, base: list[str], mine: File, theirs: File | None, release: Release) -> Resolution:
-    """*base* and *theirs* may hold the parts of the patch that merged by their lines already."""
-    path = carried.path
-    old, new = Source.read(path, File.of(base)), Source.read(path, mine)
-    upstream = Source.read(path, theirs) if theirs else None
-    usable = (
-        old
-        and new
-        and (upstream or not theirs)
-        and all(s.root.children or not s.root.body for s in (old, new, upstream) if s)
-    )
-    with suppress(RecursionError):  # generated code can nest deeper than these rules follow
-        if usable and old and new:
-            return resolve(Plan(old, new, upstream, release, carried.edit.before or File(b"")))
-    return Resolution()
-
-
-def _reverted(mine: File, conflicts: Collection[Conflict]) -> list[str]:
-    """The patched file without the changes in *conflicts*."""
-    lines = list(mine.lines)
-    for conflict in reversed(list(conflicts)):
-        lines[conflict.my_lines.start : conflict.my_lines.stop] = conflict.base
-    return lines
-
-
-def touches(a: range, b: range) -> bool:
-    return a.start <= b.stop and b.start <= a.stop

@@ -1,162 +1,83 @@
-"""Rules for what the patch adds: definitions go by name, other statements by their neighbours."""
+"""Carrying what the patch adds: definitions go by name, other statements between the same neighbours."""
 
-import ast
-import re
 from collections.abc import Sequence
-from itertools import takewhile
 
-from forkq.base import syntax
-from forkq.merge import hazards
-from forkq.merge.align import identity
-from forkq.merge.expressions import Clash, is_variant
-from forkq.merge.import_lines import imports_of
-from forkq.merge.outline import Item
-from forkq.merge.plan import Plan, find_run, text_of
-
-
-def insert(plan: Plan, block: Item, index: int, new: list[Item]) -> None:
-    in_order = isinstance(block.scope.node, syntax.Function) or new[0].is_clause
-    if in_order or not all(item.name or item.is_docstring for item in new):
-        _insert_in_order(plan, block, index, new)
-    else:
-        _insert_by_name(plan, block, index, new)
+from forkq.merge.imports import imports_of
+from forkq.merge.layout import with_keyword
+from forkq.merge.matching import identity
+from forkq.merge.neighbours import Gap, ends_block, place_by_name
+from forkq.merge.operations import Replace
+from forkq.merge.outline import Clash, Item, Splice, likeness
+from forkq.merge.plan import OWN_FORM, Plan, Superseded, find_run
 
 
-def _insert_in_order(plan: Plan, block: Item, index: int, new: list[Item]) -> None:
-    if not (between := plan.between(block, index, index)):
-        holder, position = _beside_a_neighbour(plan, block, index)
-        plan.doubts.append("upstream moved or removed the code on one side of the patch's lines")
-        theirs = holder.statements
-    else:
-        holder, theirs, position = between
-    if all(item.is_import for item in new):
-        present = imports_of(new).keys() <= imports_of(holder.children).keys()
-    else:
-        present = bool(find_run(theirs, new))
-    if present:
-        plan.rule("already upstream")
-        return
-    if between and theirs and find_run(new, theirs):
-        plan.rule("one insertion contains the other")
-        plan.splices.append(
-            holder.source.replace_lines(theirs[0].start, theirs[-1].end, text_of(new, theirs[0].indent))
-        )
-        return
-    if between and theirs:
-        plan.rule("independent statements")
-        plan.doubts += ["both sides added a branch"] if new[0].is_clause else hazards.interference(new, theirs)
-        plan.doubts += hazards.variant(new, theirs, plan.base.text)
-    if (
-        position
-        and isinstance(holder.statements[position - 1].node, ast.Return | ast.Raise | ast.Continue | ast.Break)
-        and not new[0].is_clause
-    ):
-        raise Clash("upstream now leaves the block before the patch's lines")
-    plan.rule("between the same neighbours")
-    plan.note_move(
-        block.statements[0] if block.statements else block, holder.children[0] if holder.children else holder
-    )
-    plan.vet(hazards.used_by(new), block, holder)
-    if follower := _import_after(plan, holder, position, new):
-        plan.splices.append(holder.source.replace_lines(follower.start, follower.start, text_of(new, follower.indent)))
-    else:
-        _put(plan, holder, position, new)
-
-
-def _import_after(plan: Plan, holder: Item, position: int, new: list[Item]) -> Item | None:
-    """Upstream's import that the patch runs *new* ahead of, as it would to set a variable for that module."""
-    siblings = new[0].parent.children if new[0].parent else []
-    below = takewhile(lambda item: item.is_import or item in new, siblings[siblings.index(new[0]) :])
-    if not (later := [item for item in below if item not in new]):
-        return None
-    above = holder.statements[position - 1].end if position else 0
-    gap = takewhile(lambda item: item.is_import, (item for item in holder.children if item.first >= above))
-    names = imports_of(later).keys()
-    follower = next((item for item in gap if names & imports_of([item]).keys()), None)
-    if follower is None or later[0].first < new[-1].first:
-        plan.doubts.append("upstream changed the imports that the patch's lines stand among")
-    return follower
-
-
-def _beside_a_neighbour(plan: Plan, block: Item, index: int) -> tuple[Item, int]:
-    for neighbour, offset in ((index - 1, 1), (index, 0)):
-        item = block.statements[neighbour] if 0 <= neighbour < len(block.statements) else None
-        if item and (found := plan.locator.find(item) or plan.locator.guess(item)) and found.parent:
-            return found.parent, found.parent.statements.index(found) + offset
-    raise Clash("upstream removed or rewrote the code around the patch's lines")
-
-
-def _insert_by_name(plan: Plan, block: Item, index: int, new: list[Item]) -> None:
-    holder = _home_of(plan, block, index, new)
-    wanted = []
-    for previous, item in zip([None, *new], new, strict=False):
-        if previous and item.is_docstring:  # a field's, which goes where the field does
-            wanted += [item] * (previous in wanted)
-            continue
-        namesake = next((other for other in holder.statements if identity(other) == identity(item)), None)
-        overrides = any(identity(other) == identity(item) for other in block.statements)
-        if namesake is None or overrides:
-            wanted.append(item)
-            plan.doubts += [f"the patch defines {item.name or 'a docstring'} a second time"] * overrides
-        elif namesake.means(item) or not item.name:
-            plan.rule("already upstream")
+def define(plan: Plan, op: Replace) -> None:
+    users = plan.users(item.name or "__doc__" for item in op.new) if op.block is plan.base.root else set()
+    holder = plan.reach(users.pop().root) if len(users) == 1 else plan.target(op.block)  # helpers follow their users
+    known = {identity(item) for item in op.block.children}
+    fresh = {identity(item): item for item in holder.children if item.name and identity(item) not in known}
+    after, position = None, 0  # upstream's copy of the previous item; where the previous one went
+    for item in op.new:
+        slot = holder.children.index(after) + 1 if after else 0 if item is item.siblings[0] else len(holder.children)
+        docstrings = (other for other in holder.children[slot : slot + 1] if other.is_docstring and item.is_docstring)
+        if not (twin := fresh.get(identity(item)) or next(docstrings, None)):
+            if after or not item.is_docstring or item is op.new[0]:
+                position = max(position, place_by_name(plan.locator, op.block, op.index, holder, item, after))
+            _put(plan, holder, position, [item], "definitions by name")
+        elif twin.means(item):
+            plan.absorb([twin], [item])
         else:
-            raise Clash(f"upstream added its own {item.name}")
-    if not wanted:
+            similar = item.is_docstring or (item.words.total() > 12 and likeness([item], [twin]) >= OWN_FORM)
+            raise (Superseded if similar else Clash)(f"upstream added its own {item.name or 'docstring'}")
+        after = twin
+
+
+def insert(plan: Plan, op: Replace) -> None:
+    new, imports = op.new, imports_of(op.new) if all(item.is_imports for item in op.new) else {}
+    if (
+        imports
+        and op.block is plan.base.root
+        and not (plan.theirs and any(plan.needs_import(n.binds) for n in imports))
+    ):
         return
-    old_names = {item.name for item in block.statements}
-    for name in (item.name for item in holder.statements if item.name and item.name not in old_names):
-        plan.doubts += (
-            f"upstream added {name}, which looks like {item.name}" for item in wanted if is_variant(item.name, name)
-        )
-    placed = [(item, _counterpart_in(plan, holder, item)) for item in block.statements]
-    above = next(((item, found) for item, found in reversed(placed[:index]) if found), None)
-    below = next(((item, found) for item, found in placed[index:] if found), None)
-    for item, found in filter(None, (above, below)):
-        plan.doubts += hazards.restyled_neighbour(wanted, item, found) if found else ()
-    plan.doubts += hazards.repeated_member(wanted, holder)
-    position = holder.statements.index(above[1]) + 1 if above and above[1] else 0
-    limit = holder.statements.index(below[1]) if below and below[1] else len(holder.statements)
-    like = isinstance(wanted[0].node, syntax.Definition)
-    while position < limit and (like or not isinstance(holder.statements[position].node, syntax.Definition)):
-        if isinstance(holder.statements[position].node, ast.If) and "__main__" in holder.statements[position].code:
-            break
-        position += 1  # past what upstream added here: its fields keep their positions
-    plan.rule("definitions by name")
-    _put(plan, holder, position, wanted)
+    gap = Gap(plan.locator, op.block, op.index, op.index, plan.leaving)
+    holder = plan.reach(gap.holder)
+    plan.now.doubts += gap.doubts
+    if (run := find_run(gap.items, new)) or (imports and imports.keys() <= imports_of(gap.items).keys()):
+        return plan.absorb(run, new[: len(run)])
+    if gap.items and (run := find_run(new, gap.items)):
+        first, last = (holder.children.index(gap.items[i]) for i in (0, -1))
+        for position, part in ((first, new[: new.index(run[0])]), (last + 1, new[new.index(run[-1]) + 1 :])):
+            _put(plan, holder, position, part, "one insertion contains the other") if part else None
+        return plan.absorb(gap.items, run)
+    if not any(item in plan.moved for top in new for item in (top, *top.walk())):
+        _refuse_a_second_copy(op, gap)
+    position = gap.position(new)
+    was_last = op.index and ends_block(op.block.children[op.index - 1], new[0])
+    if position and ends_block(holder.children[position - 1], new[0]) and not was_last:
+        raise Clash("upstream now ends the block before the patch's lines")
+    plan.now.doubts += gap.hazards(new)
+    _put(plan, holder, position, new, "independent statements" if gap.items else "between the same neighbours")
 
 
-def _counterpart_in(plan: Plan, holder: Item, item: Item) -> Item | None:
-    found = plan.locator.in_place(item)
-    if found is None or found.parent is not holder:
-        found = next((other for other in holder.statements if item.name and other.name == item.name), None)
-    return found
+def _refuse_a_second_copy(op: Replace, gap: Gap) -> None:
+    before, now = (list(scope.walk(into_definitions=False)) for scope in (op.block.scope, gap.holder.scope))
+    gained = (sum(map(item.means, now)) > sum(map(item.means, before)) for item in op.new)
+    if all(gained) and sum(item.words.total() for item in op.new) > 1:
+        raise Superseded("upstream added the same lines elsewhere")
+    fresh = [item for item in gap.items if item not in gap.found.values()]
+    ours = set(map(identity, op.new)) - set(map(identity, op.block.children))
+    if (rivals := [item for item in fresh if identity(item) in ours]) and any(
+        likeness(op.new, side) >= OWN_FORM for side in (fresh, rivals)
+    ):
+        raise Superseded("upstream seems to have taken the patch's lines in its own form")
 
 
-def _home_of(plan: Plan, block: Item, index: int, new: list[Item]) -> Item:
-    """The block for new definitions. At the top level, they follow the patch's code that uses them."""
-    home = plan.locator.find(block)
-    if block is plan.base.root:
-        names = re.compile(rf"\b({'|'.join(item.name or '__doc__' for item in new)})\b")
-        users = {splice.source for splice in plan.splices if names.search(splice.text)}
-        if len(users) == 1 and not (plan.theirs and names.search(plan.theirs.text)):
-            home = users.pop().root
-        elif home is None:
-            home = _beside_a_neighbour(plan, block, index)[0].source.root
-            plan.doubts.append("the file is gone, and its code went to several places")
-    if home is None:
-        raise Clash("upstream removed the class that the patch adds to")
-    if home.source is not plan.theirs:
-        plan.rule("moved to another file")
-    return home
-
-
-def _put(plan: Plan, holder: Item, position: int, new: Sequence[Item]) -> None:
-    siblings, children = holder.statements, holder.children
-    indent = children[0].indent if children else ""
-    if children and new[0].is_docstring and new[0].parent and new[0] is new[0].parent.children[0]:
-        top = children[0].first  # above the imports too, or it is no docstring
-        plan.splices.append(holder.source.replace_lines(top, top, new[0].text(indent)))
-        new = new[1:]
-    line = siblings[position].start if position < len(siblings) else (children[-1] if children else holder).end
-    plan.splices.append(holder.source.replace_lines(line, line, text_of(new, indent)))
+def _put(plan: Plan, holder: Item, position: int, new: Sequence[Item], rule: str) -> None:
+    siblings, source = holder.children, holder.source
+    text = plan.text(new, siblings[0].indent if siblings else "")
+    line = siblings[position].start if position < len(siblings) else siblings[-1].end if siblings else 0
+    plan.splice(source, line, line, with_keyword(text, first=not position) if new[0].is_clause else text, rule)
+    if new[0].is_clause and not position:  # upstream's `if` becomes an `elif`
+        at = source.offsets[siblings[0].first] + len(siblings[0].indent)
+        plan.now.splices.append(Splice(source, at, at, "el"))

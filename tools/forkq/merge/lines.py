@@ -46,10 +46,12 @@ class Merge:
         return [line for part in self.parts for line in (part.marked() if isinstance(part, Conflict) else part)]
 
 
-def merge_lines(base: Sequence[str], mine: Sequence[str], theirs: Sequence[str]) -> Merge:
-    changes = sorted(
-        [(change, 0) for change in compare(base, mine)] + [(change, 1) for change in compare(base, theirs)]
-    )
+def merge_lines(
+    base: Sequence[str], mine: Sequence[str], theirs: Sequence[str], *, labels: Sequence[Sequence[str]] = ()
+) -> Merge:
+    """With *labels*, which stand for the lines of the three sides in comparisons, each change of mine is a conflict."""
+    old_keys, *keys = labels or (base, mine, theirs)
+    changes = sorted((change, side) for side in (0, 1) for change in compare(old_keys, keys[side]))
     groups: list[list[tuple[Change, int]]] = []
     end = -1
     for change, side in changes:
@@ -71,10 +73,33 @@ def merge_lines(base: Sequence[str], mine: Sequence[str], theirs: Sequence[str])
             list(theirs[starts[1] : end + growth[1]]),
         )
         parts.append(list(base[position:start]))
-        parts.append(their if my in (old, their) else my if their == old else Conflict(old, my, their, starts[0]))
+        if my == old or (my == their and not labels):
+            parts.append(their)
+        else:
+            parts.append(my if their == old and not labels else Conflict(old, my, their, starts[0]))
         absorbed += my == their
         position = end
     return Merge([*parts, list(base[position:])], absorbed)
+
+
+def side_by_side(merge: Merge) -> list[str] | None:
+    """The result with both sides' changes, if they only touch and do not overlap. That is a guess."""
+    result: list[str] = []
+    for part in merge.parts:
+        if not isinstance(part, Conflict):
+            result += part
+            continue
+        sides, position = (part.theirs, part.mine), 0
+        changes = (
+            (c.a0, c.a1, rank, side[c.b0 : c.b1]) for rank, side in enumerate(sides) for c in compare(part.base, side)
+        )
+        for start, end, _, lines in sorted(changes):
+            if start < position:
+                return None
+            result += [*part.base[position:start], *lines]
+            position = end
+        result += part.base[position:]
+    return result
 
 
 def has_markers(lines: Sequence[str]) -> bool:

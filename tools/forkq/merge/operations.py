@@ -1,108 +1,95 @@
-"""A patch's change to a Python file, as operations on its statements."""
+"""A patch's change to a Python file, cut into operations on its statements."""
 
 import ast
-from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from forkq.merge.align import align
-from forkq.merge.import_lines import Imported, head_of, imports_of
+from forkq.base import syntax
+from forkq.merge.layout import gap_of
+from forkq.merge.matching import align
 from forkq.merge.outline import Item
 from forkq.patch.diff import gaps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operation:
-    """*lines* are those of the patched file that it accounts for."""
+    """The lines *before* of base became the lines *after* of mine."""
 
-    lines: range
+    before: range
+    after: range
 
 
-@dataclass(frozen=True)
-class Modify(Operation):
-    """A simple statement, or a clause's header, was edited."""
+@dataclass(frozen=True, eq=False)
+class Rewrite(Operation):
+    """A statement was edited, or the header of a clause."""
 
     old: Item
     new: Item
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recomment(Operation):
-    """The comments or blank lines above a statement were edited."""
+    """The comments or blank lines above a statement were edited; for a module, those at its end."""
 
     old: Item
     new: Item
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Replace(Operation):
+    """The children *old* of *block*, from number *index*, gave way to *new*. Either may be empty."""
+
+    block: Item
+    index: int
     old: list[Item]
     new: list[Item]
 
 
-@dataclass(frozen=True)
-class Insert(Operation):
-    """*new* was put into *block*, before its statement number *index*."""
-
-    block: Item
-    index: int
-    new: list[Item]
-
-
-@dataclass(frozen=True)
-class Reimport(Operation):
-    """The imports of the block *old* became *new*. With *reordered*, one of them moved past a statement."""
-
-    old: Item
-    new: list[Item]
-    reordered: bool
-
-
-def operations(old: Item, new: Item) -> Iterator[Operation]:
-    """How the children of *old* became those of *new*."""
-    after = _in_order(old, new)
-    old_imports = [child for child in old.children if child.is_import]
-    new_imports = [child for child in new.children if child.is_import and child not in after]
-    before = old.statements
-    pairs = align(before, after)
-    changes = gaps(pairs, len(before), len(after))
-    marks = sorted([*pairs, *((a0, b0) for a0, a1, b0, b1 in changes if a0 < a1 and b0 < b1)])
-    was, now = _places(old_imports, [before[i] for i, _ in marks]), _places(new_imports, [after[j] for _, j in marks])
-    reordered = any(was[name] != now[name] for name in was.keys() & now.keys())
-    if reordered or [item.code for item in old_imports] != [item.code for item in new_imports]:
-        lines = range(new_imports[0].start, new_imports[-1].end) if new_imports else range(new.first, new.end)
-        yield Reimport(lines, old, new_imports, reordered)
-    for a0, a1, b0, b1 in changes:
-        start = after[b0].start if b0 < len(after) else new.end
-        lines = range(start, after[b1 - 1].end if b0 < b1 else start)
-        yield Replace(lines, before[a0:a1], after[b0:b1]) if a0 < a1 else Insert(lines, old, a0, after[b0:b1])
-    for a, b in ((before[i], after[j]) for i, j in pairs):
-        if a.gap != b.gap:
-            yield Recomment(range(b.start, b.first), a, b)
-        if a.code == b.code:
-            continue
-        if a.is_clause and a.header_shape != b.header_shape:
-            yield Modify(range(b.first, b.children[0].start), a, b)
-        if a.children and b.children and not _changes_first_branch(a, b):
-            yield from operations(a, b)
-        else:
-            yield Modify(range(b.first, b.end), a, b)
+def operations(old: Item, new: Item, whole: Callable[[Item, Item], bool]) -> Iterator[Operation]:
+    """How the children of *old* became those of *new*, in order. *whole* names the statements not to cut up."""
+    ours, theirs = old.children, new.children
+    pairs = align(ours, theirs)
+    changes = {(change.a1, change.b1): change for change in gaps(pairs, len(ours), len(theirs))}
+    for i, j in [*pairs, (len(ours), len(theirs))]:
+        if change := changes.get((i, j)):
+            a0, a1, b0, b1 = change
+            if a0 < a1 and b0 < b1 and goes_by_name(old, [*ours[a0:a1], *theirs[b0:b1]]):
+                yield Replace(_lines(old, a0, a1), _lines(new, b0, b0), old, a0, ours[a0:a1], [])
+                a0 = a1
+            yield Replace(_lines(old, a0, a1), _lines(new, b0, b1), old, a0, ours[a0:a1], theirs[b0:b1])
+        if i < len(ours):
+            if ours[i].gap != theirs[j].gap:
+                a, b = ours[i], theirs[j]
+                yield Recomment(range(a.start, a.first), range(b.start, b.first), a, b)
+            yield from edits(ours[i], theirs[j], whole)
+    if not old.parent and (before := gap_of(old)) != (after := gap_of(new)):
+        yield Recomment(range(old.end - len(before), old.end), range(new.end - len(after), new.end), old, new)
 
 
-def _places(imports: list[Item], statements: list[Item]) -> dict[Imported, int]:
-    """How many of *statements* run before each import."""
-    ends = [item.end for item in statements if not item.is_docstring]
-    return {name: bisect_right(ends, item.first) for name, item in imports_of(imports).items()}
+def edits(old: Item, new: Item, whole: Callable[[Item, Item], bool]) -> Iterator[Operation]:
+    """How *old* became *new*."""
+    if old.code == new.code:
+        return
+    if not old.is_clause and (not (old.children and new.children) or whole(old, new) or _loses_its_if(old, new)):
+        yield Rewrite(range(old.first, old.end), range(new.first, new.end), old, new)
+        return
+    if old.is_clause and old.head_code != new.head_code:
+        yield Rewrite(range(old.first, old.head_end), range(new.first, new.head_end), old, new)
+    yield from operations(old, new, whole)
 
 
-def _changes_first_branch(old: Item, new: Item) -> bool:
-    """Whether an ``if`` becomes an ``elif``, or the reverse. Their clauses are equal in all but that word."""
-    return isinstance(old.node, ast.If) and not old.is_clause and (0, 0) not in align(old.children, new.children)
+def goes_by_name(block: Item, items: list[Item]) -> bool:
+    """Whether *items* are definitions of a module or class, which commute with the others."""
+    named = all(item.name or item.is_docstring for item in items)
+    return named and not isinstance(block.scope.node, syntax.Function)
 
 
-def _in_order(old: Item, new: Item) -> list[Item]:
-    """The statements of *new*, and the imports that it adds below other code: those may depend on their place."""
-    known = {name.binds for name in imports_of(old.children)}
-    late = new.children[len(head_of(new)) :]
-    added = {child for child in late if child.is_import and known.isdisjoint(n.binds for n in imports_of([child]))}
-    return [child for child in new.children if not child.is_import or child in added]
+def _lines(block: Item, start: int, end: int) -> range:
+    children = block.children
+    edges = [child.start for child in children] + [children[-1].end if children else 0]
+    return range(edges[start], edges[end])
+
+
+def _loses_its_if(old: Item, new: Item) -> bool:
+    """Whether the first clause is gone, so that the next must change its keyword."""
+    return isinstance(old.node, ast.If) and all(i for i, _ in align(old.children, new.children))

@@ -1,20 +1,30 @@
 """A Python file as a tree of statements that know their lines, so that it can be edited without reformatting."""
 
 import ast
+import copy
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 from forkq.base import syntax
 from forkq.base.text import decode, encode, indentation
 from forkq.base.tree import File
 
-BLOCK_FIELDS = ("body", "orelse", "handlers", "finalbody")
-_LONG_STRING = re.compile(r"'''|\"\"\"|\\\n")
-_LAYOUT = dict.fromkeys(map(ord, " \t\n\\(),'\""))
+_LAYOUT = dict.fromkeys(map(ord, " \t\r\n\\(),'\""))
+
+
+class Clash(Exception):
+    """The two sides cannot both be had. The message says why."""
+
+
+class Run(ast.stmt):
+    """Statements that merge as one: consecutive imports, or those that share a line."""
+
+    _fields = ("body",)
+    body: list[ast.stmt]
 
 
 def shape(node: object) -> Hashable:
@@ -29,8 +39,8 @@ def shape(node: object) -> Hashable:
         return node
     if isinstance(node, ast.JoinedStr) and len(node.values) == 1 and isinstance(node.values[0], ast.Constant):
         return shape(node.values[0])
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
-        return ("doc", *str(node.value.value).split())
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return ("docstring", *str(node.value.value).split())
     return (type(node).__name__, *[shape(getattr(node, field, None)) for field in node._fields])
 
 
@@ -46,15 +56,16 @@ class Splice:
 
 class Source:
     def __init__(self, path: str, file: File, module: ast.Module) -> None:
-        self.path, self.file, self.lines = path, file, file.lines
+        self.path, self.file, self.module, self.lines = path, file, module, file.lines
         self.text = "".join(self.lines)
         self.offsets = [0, *accumulate(map(len, self.lines))]
         self.root = Item(self, module, None, 0, 0, len(self.lines), module.body)
 
     @classmethod
     def read(cls, path: str, file: File) -> "Source | None":
-        """None unless it is Python whose lines the parser and git count alike."""
-        plain = b"\r" not in file.data and not file.data.startswith(b"\xef\xbb\xbf") and file.data[-1:] in (b"\n", b"")
+        """None unless it is Python whose lines and columns the parser counts as git does."""
+        file = File(file.data + b"\n", file.mode) if file.data[-1:] not in (b"\n", b"") else file
+        plain = not re.search(rb"\A\xef\xbb\xbf|\r(?!\n)", file.data)
         module = syntax.parse(file.data) if plain and path.endswith((".py", ".pyi")) else None
         return cls(path, file, module) if module else None
 
@@ -68,15 +79,15 @@ class Source:
     def replace_lines(self, start: int, end: int, text: str) -> Splice:
         return Splice(self, self.offsets[start], self.offsets[end], text)
 
-    def spliced(self, splices: Sequence[Splice], start: int = 0, end: int | None = None) -> str | None:
-        """The text from *start* to *end* with *splices* made; None if two of them overlap."""
-        pieces, position = [], start
-        for splice in sorted(splices, key=lambda splice: (splice.start, splice.end)):
+    def spliced(self, splices: Iterable[Splice], first: int = 0, last: int | None = None) -> str:
+        """Lines ``first:last`` with *splices* made. Those at one place keep their order."""
+        pieces, position = [], self.offsets[first]
+        for splice in sorted((s for s in splices if s.source is self), key=lambda s: (s.start, s.end)):
             if splice.start < position:
-                return None
+                raise Clash("two of the patch's edits now overlap")
             pieces += [self.text[position : splice.start], splice.text]
             position = splice.end
-        return "".join(pieces) + self.text[position:end]
+        return "".join(pieces) + self.text[position : None if last is None else self.offsets[last]]
 
 
 class Item:
@@ -96,21 +107,12 @@ class Item:
         end: int,
         body: Sequence[ast.stmt] | None = None,
     ) -> None:
-        self.source, self.node, self.parent = source, node, parent
+        self.source, self.node, self.parent, self.body = source, node, parent, body
         self.start, self.first, self.end = start, first, end
-        self.body = body
-
-    @property
-    def is_clause(self) -> bool:
-        return self.body is not None and self.parent is not None
-
-    @property
-    def is_import(self) -> bool:
-        return isinstance(self.node, ast.Import | ast.ImportFrom)
-
-    @property
-    def is_docstring(self) -> bool:
-        return isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Constant)
+        self.is_clause = body is not None and parent is not None
+        self.is_definition = isinstance(node, syntax.Definition) and not self.is_clause
+        self.is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        self.is_imports = isinstance(node, Run) and all(isinstance(s, ast.Import | ast.ImportFrom) for s in node.body)
 
     @cached_property
     def children(self) -> list["Item"]:
@@ -119,43 +121,43 @@ class Item:
             start = syntax.first_line(self.body[0]) - 1 if self.parent else 0
             while start > self.first and is_gap(lines[start - 1]):
                 start -= 1
-            for node in self.body:
+            for node in _with_runs(self.body):
                 items.append(Item(self.source, node, self, start, syntax.first_line(node) - 1, syntax.last_line(node)))
                 start = items[-1].end
-            return items if all(a.end <= b.first for a, b in pairwise(items)) else []
+            return items
         start = self.first
         for header, block in _clauses(self.node, lines):
+            if lines[block[0].lineno - 1][: block[0].col_offset].strip():
+                return []  # `if x: y` stays whole
             first = next(i for i in range(start, len(lines)) if not is_gap(lines[i]))
             items.append(Item(self.source, header, self, start, first, syntax.last_line(block[-1]), block))
             start = items[-1].end
-            if lines[block[0].lineno - 1][: block[0].col_offset].strip() or not items[-1].children:
-                return []  # `if x: y` and `a; b` stay whole
         return items
 
-    @cached_property
-    def statements(self) -> list["Item"]:
-        """Its children but the imports, which merge by name."""
-        return [child for child in self.children if not child.is_import]
+    @property
+    def siblings(self) -> list["Item"]:
+        return self.parent.children if self.parent else [self]
 
-    def walk(self) -> Iterator["Item"]:
+    def walk(self, *, into_definitions: bool = True) -> Iterator["Item"]:
         for child in self.children:
             yield child
-            yield from child.walk()
+            if into_definitions or not child.is_definition:
+                yield from child.walk(into_definitions=into_definitions)
 
-    def ancestors(self) -> Iterator["Item"]:
-        if self.parent:
-            yield self.parent
-            yield from self.parent.ancestors()
+    def lineage(self) -> Iterator["Item"]:
+        """Itself, then what it lies in."""
+        yield self
+        yield from self.parent.lineage() if self.parent else ()
 
     @property
     def scope(self) -> "Item":
-        """The clause of the function or class that it lies in, or the module."""
-        holders = (item for item in (self, *self.ancestors()) if item.is_clause)
-        return next((item for item in holders if isinstance(item.node, syntax.Definition)), self.source.root)
+        """The clause of the function or class that it is or lies in, or the module."""
+        clauses = (item for item in self.lineage() if item.is_clause)
+        return next((item for item in clauses if isinstance(item.node, syntax.Definition)), self.source.root)
 
     @property
     def indent(self) -> str:
-        return indentation(self.source.lines[self.first])
+        return indentation(self.source.lines[self.first]) if self.parent else ""
 
     @property
     def gap(self) -> list[str]:
@@ -165,23 +167,22 @@ class Item:
     def code(self) -> str:
         return "".join(self.source.lines[self.first : self.end])
 
-    @cached_property
-    def shape(self) -> Hashable:
-        return (self.header_shape, shape(list(self.body))) if self.body is not None else shape(self.node)
+    @property
+    def head_end(self) -> int:
+        return self.children[0].start if self.is_clause else self.end
+
+    @property
+    def head_code(self) -> str:
+        return "".join(self.source.lines[self.first : self.head_end])
 
     @cached_property
-    def header_shape(self) -> Hashable:
-        fields = (getattr(self.node, field, None) for field in self.node._fields if field not in BLOCK_FIELDS)
-        return (type(self.node).__name__, *map(shape, fields))
-
-    @cached_property
-    def bare(self) -> str:
-        """Its code without comments."""
-        return re.sub(r"#.*", "", self.code)
+    def head(self) -> ast.AST:
+        """A clause's node without its blocks; a statement's whole."""
+        return without_blocks(self.node) if self.is_clause else self.node
 
     @cached_property
     def words(self) -> Counter[str]:
-        return Counter(re.findall(r"\w+", self.bare))
+        return Counter(re.findall(r"\w+", re.sub(r"#.*", "", self.code)))
 
     @cached_property
     def skeleton(self) -> str:
@@ -191,54 +192,60 @@ class Item:
         """Whether the two differ at most in layout and comments."""
         if self.code == other.code:
             return True
-        return type(self.node) is type(other.node) and self.skeleton == other.skeleton and self.shape == other.shape
+        return self.skeleton == other.skeleton and shape([self.head, self.body]) == shape([other.head, other.body])
 
     @cached_property
     def name(self) -> str | None:
         """What a definition or a plain assignment binds."""
-        if isinstance(self.node, syntax.Definition) and not self.is_clause:
-            return self.node.name
-        names = syntax.bound_names(self.node) if isinstance(self.node, ast.Assign | ast.AnnAssign) else []
-        return names[0] if len(names) == 1 else None
+        if isinstance(self.node, syntax.Definition | ast.Assign | ast.AnnAssign) and not self.is_clause:
+            names = syntax.bound_names(self.node)
+            return names[0] if len(names) == 1 else None
+        return None
 
-    def text(self, indent: str, *, gap: bool = False) -> str:
-        """Its lines, moved to *indent*. The insides of strings stay where they are."""
-        start = self.start if gap else self.first
-        fixed = self._string_lines() if indent != self.indent else set()
-        lines = enumerate(self.source.lines[start : self.end], start)
-        return "".join(line if number in fixed else reindent(line, self.indent, indent) for number, line in lines)
 
-    def _string_lines(self) -> set[int]:
-        nodes = [node for top in [self.node, *(self.body or ())] for node in ast.walk(top)]
-        docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
-        strings = (
-            node for node in nodes if isinstance(node, ast.Constant | ast.JoinedStr) and id(node) not in docstrings
-        )
-        long = (node for node in strings if _LONG_STRING.search(self.source.text, *self.source.span(node)))
-        return {number for node in long for number in range(node.lineno, syntax.last_line(node))}
+def likeness(a: Iterable[Item], b: Iterable[Item]) -> float:
+    """From 0 to 1, by the words of their code. It never makes a merge certain."""
+    ours, theirs = (sum((item.words for item in side), Counter[str]()) for side in (a, b))
+    return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
 
 
 def skeleton(code: str) -> str:
     """What no formatter changes. It is much quicker to get than a shape."""
-    return re.sub(r"#.*", "", code).replace('f"', "").replace("f'", "").translate(_LAYOUT)
+    return re.sub(r"#.*", "", code).replace('f"', "").replace("f'", "").translate(_LAYOUT).replace("elif", "if")
 
 
 def is_gap(line: str) -> bool:
     return line.lstrip()[:1] in ("", "#")
 
 
-def reindent(line: str, old: str, new: str) -> str:
-    return new + line[len(old) :] if line.strip() and line.startswith(old) else line
+def without_blocks(node: ast.AST) -> ast.AST:
+    head = copy.copy(node)
+    for field in {"body", "orelse", "handlers", "finalbody"}.intersection(node._fields):
+        setattr(head, field, [])
+    return head
 
 
-def likeness(a: Item, b: Item) -> float:
-    """From 0 to 1, by the words of their code."""
-    return 2 * (a.words & b.words).total() / max(a.words.total() + b.words.total(), 1)
+def _with_runs(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    groups: list[list[ast.stmt]] = []
+    for node in body:
+        pair = (groups[-1][-1], node) if groups else ()
+        imports = all(isinstance(one, ast.Import | ast.ImportFrom) for one in pair)
+        if pair and (imports or syntax.last_line(pair[0]) == node.lineno):
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+    for group in groups:
+        if group[1:] or isinstance(group[0], ast.Import | ast.ImportFrom):
+            run = Run(lineno=group[0].lineno, col_offset=group[0].col_offset)
+            run.body, run.end_lineno, run.end_col_offset = group, group[-1].end_lineno, group[-1].end_col_offset
+            yield run
+        else:
+            yield group[0]
 
 
 def _clauses(node: ast.AST, lines: Sequence[str]) -> list[tuple[ast.AST, list[ast.stmt]]]:
     """Each header's node and block. ``else`` and ``finally`` have no node, so ``pass`` and ``break`` stand in."""
-    if not isinstance(body := getattr(node, "body", None), list):
+    if isinstance(node, Run) or not isinstance(body := getattr(node, "body", None), list):
         return []
     clauses: list[tuple[ast.AST, list[ast.stmt]]] = [(node, body)]
     clauses += ((handler, handler.body) for handler in getattr(node, "handlers", ()))

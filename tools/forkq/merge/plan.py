@@ -1,114 +1,96 @@
-"""What the rules for one Python file share."""
+"""What the rules for one Python file share: where things are now, and what has become of each operation."""
 
-import ast
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import takewhile
+from dataclasses import dataclass, field
 
-from forkq.base.text import decode
-from forkq.base.tree import File
-from forkq.merge import hazards
-from forkq.merge.expressions import Clash
+from forkq.merge.layout import reindent, with_comments
 from forkq.merge.locator import Locator
-from forkq.merge.outline import Item, Source, Splice, reindent
+from forkq.merge.operations import Operation, Replace, operations
+from forkq.merge.outline import Clash, Item, Source, Splice
 from forkq.merge.release import Release
+
+OWN_FORM = 0.6  # the likeness at which upstream's new code may be its version of the patch's
+
+
+class Superseded(Clash):
+    """Upstream has its own form of the patch's change. The proposal is to keep that."""
+
+
+@dataclass(eq=False)
+class Outcome:
+    """An operation is placed; or placed with *doubts*, which make a proposal; or it ends in a *clash*."""
+
+    operation: Operation
+    splices: list[Splice] = field(default_factory=list)
+    rules: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    elsewhere: list[Source] = field(default_factory=list)  # the other files that its code went to
+    clash: Clash | None = None
 
 
 class Plan:
-    """The splices so far, the rules that gave them, and the doubts about the operation at hand."""
+    now: Outcome  # the one that is being worked out
 
-    def __init__(self, base: Source, mine: Source, theirs: Source | None, release: Release, unpatched: File) -> None:
-        self.release, self.unpatched = release, unpatched
-        self.base, self.mine, self.theirs = base, mine, theirs
+    def __init__(self, base: Source, mine: Source, theirs: Source | None, release: Release) -> None:
+        self.base, self.mine, self.theirs, self.release = base, mine, theirs, release
         self.locator = Locator(base, theirs, release)
-        self.rules: list[str] = []
-        self.splices: list[Splice] = []
-        self.doubts: list[str] = []
-        self.taken: set[Item] = set()  # upstream's own versions of the statements that the patch adds
+        self.outcomes = [Outcome(operation) for operation in operations(base.root, mine.root, self.needs_no_merge)]
+        self.leaving = {item for o in self.outcomes if isinstance(o.operation, Replace) for item in o.operation.old}
+        self.moved: dict[Item, tuple[Item, str]] = {}  # where the patch moves a statement: the original, the new code
 
-    @cached_property
-    def patch_words(self) -> set[str]:
-        """The words that the patch brings, less the attributes that upstream had."""
-        added = "".join(set(self.mine.lines) - set(self.unpatched.lines))
-        return set(re.findall(r"\w+", added)) - set(re.findall(r"(?<=self\.)\w+", decode(self.unpatched.data)))
-
-    def rule(self, name: str) -> None:
-        self.rules.append(name)
+    def needs_no_merge(self, old: Item, new: Item) -> bool:
+        """Upstream left the statement alone, or made just the patch's change."""
+        return (found := self.locator.find(old)) is not None and (is_untouched(old, found) or found.means(new))
 
     def target(self, item: Item) -> Item:
-        found = self.locator.find(item)
-        if found is None and (found := self.locator.guess(item)):
-            self.doubts.append("the statement seems to have moved elsewhere in the file")
-        if found is None:
+        if not (found := self.locator.find(item)):
             raise Clash("upstream removed or rewrote the code that the patch changes")
-        self.note_move(item, found)
+        self.now.doubts += self.locator.doubts(item)
+        return self.reach(found)
+
+    def reach(self, found: Item) -> Item:
+        self.now.elsewhere += [found.source] * (found.source is not self.theirs)
         return found
 
-    def note_move(self, item: Item, found: Item) -> None:
-        """*found* lies where *item* did, or under blocks that upstream put around it."""
-        new_blocks = self.new_blocks(item, found)
-        if found.source is not self.theirs:
-            self.rule("moved to another file")
-        elif new_blocks:
-            self.rule("re-indented")
-        if any(
-            block.parent and isinstance(block.parent.node, ast.If) and block.parent.children[1:] for block in new_blocks
-        ):
-            self.doubts.append("the code now lies in one of several new branches")
+    def splice(self, source: Source, start: int, end: int, text: str, rule: str) -> None:
+        same = text == "".join(source.lines[start:end])
+        self.now.splices += [] if same else [source.replace_lines(start, end, text)]
+        self.now.rules.append("already upstream" if same else rule)
 
-    def new_blocks(self, item: Item, found: Item) -> list[Item]:
-        """The clauses that upstream put around *item*, which is now *found*."""
-        known = {self.locator.find(outer) for outer in item.ancestors()}
-        return [outer for outer in _clauses_around(found) if outer not in known]
+    def absorb(self, theirs: Sequence[Item], new: Sequence[Item]) -> None:
+        """*theirs* say what *new* say, so they only get the patch's comments."""
+        for found, item in zip(theirs, new, strict=True):
+            text = with_comments(self.reach(found).code, "", reindent(item.code, item.indent, found.indent))
+            self.splice(found.source, found.first, found.end, text, "comments and docstrings")
 
-    def left_blocks(self, item: Item, found: Item) -> list[Item]:
-        """The clauses that upstream took it out of."""
-        now = _clauses_around(found)
-        return [outer for outer in _clauses_around(item) if self.locator.find(outer) not in now]
+    def text(self, items: Iterable[Item], indent: str, *, gap: bool = True) -> str:
+        """The patch's *items*, with upstream's edits in the statements that it moved there."""
+        pieces: list[str] = []
+        for item in items:
+            inside = ((copy, code) for copy, (_, code) in self.moved.items() if item in copy.lineage())
+            splices = (self.mine.replace_lines(copy.first, copy.end, code) for copy, code in inside)
+            text = self.mine.spliced(splices, item.start if gap or pieces else item.first, item.end)
+            pieces.append(reindent(text, item.indent, indent))
+        return "".join(pieces)
 
-    def vet(self, used: set[str], old: Item, new: Item) -> None:
-        self.doubts += hazards.stale_references(used, old.scope, new.scope)
-        self.doubts += hazards.foreign_attributes(used, old.scope, new.scope, self.patch_words)
-        stock = self.release.tree.get(new.source.path, new.source.file)
-        self.doubts += hazards.lost_attributes(used, old.scope, decode(self.unpatched.data), decode(stock.data))
+    def users(self, names: Iterable[str]) -> set[Source]:
+        """The files that use one of *names*, of upstream's own and those that the patch's code has gone to."""
+        word = re.compile(rf"\b({'|'.join(re.escape(name.partition('.')[0]) for name in names)})\b")
+        texts = [(s.source, s.text) for outcome in self.outcomes for s in outcome.splices]
+        return {source for source, text in texts + [(s, s.text) for s in [self.theirs] if s] if word.search(text)}
 
-    def between(self, block: Item, start: int, end: int) -> tuple[Item, list[Item], int] | None:
-        """Upstream's block, what it has where *block* has statements ``start:end``, and the index after that."""
-        neighbours = [block.statements[i] if 0 <= i < len(block.statements) else None for i in (start - 1, end)]
-        above, below = (self.locator.find(item) if item else None for item in neighbours)
-        holders = {
-            found and found.parent if item else self.locator.find(block)
-            for item, found in zip(neighbours, (above, below), strict=True)
-        }
-        if len(holders) != 1 or not (holder := holders.pop()):
-            return None
-        first = holder.statements.index(above) + 1 if above else 0
-        last = holder.statements.index(below) if below else len(holder.statements)
-        return (holder, holder.statements[first:last], last) if first <= last else None
+    def needs_import(self, name: str) -> bool:
+        """False if all of the patch's code that uses *name* went to other files."""
+        used = any(name.partition(".")[0] in item.words for item in self.mine.root.children if not item.is_imports)
+        return not (used and any(outcome.elsewhere for outcome in self.outcomes)) or self.theirs in self.users([name])
 
 
-def _clauses_around(item: Item) -> list[Item]:
-    """Within its function or class."""
-    return [outer for outer in takewhile(lambda outer: outer is not item.scope, item.ancestors()) if outer.is_clause]
+def is_untouched(old: Item, found: Item) -> bool:
+    return reindent(found.code, found.indent, old.indent) == old.code
 
 
-def text_of(items: Iterable[Item], indent: str, splices: Sequence[Splice] = ()) -> str:
-    pieces: list[str] = []
-    for item in items:
-        start, end = item.source.offsets[item.start], item.source.offsets[item.end]
-        if inside := [splice for splice in splices if start <= splice.start < end]:
-            text = item.source.spliced(inside, start, end) or ""
-            if indent != item.indent and re.search(r"'''|\"\"\"", text):
-                raise Clash("both sides re-indented code that holds a long string")
-            pieces += (reindent(line, item.indent, indent) for line in text.splitlines(keepends=True))
-        else:
-            pieces.append(item.text(indent, gap=True))
-    return "".join(pieces)
-
-
-def find_run(outer: Sequence[Item], inner: Sequence[Item]) -> Sequence[Item] | None:
-    """The run of *outer* that means the same as *inner*, imports aside."""
-    outer, inner = ([item for item in side if not item.is_import] for side in (outer, inner))
+def find_run(outer: Sequence[Item], inner: Sequence[Item]) -> Sequence[Item]:
+    """The run of *outer* that means the same as *inner*; empty if there is none."""
     runs = (outer[start : start + len(inner)] for start in range(len(outer) - len(inner) + 1))
-    return next((run for run in runs if all(map(Item.means, run, inner))), None)
+    return next((run for run in runs if all(map(Item.means, run, inner))), [])

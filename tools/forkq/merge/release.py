@@ -27,7 +27,7 @@ class Release:
     def source(self, path: str) -> Source | None:
         file = self.tree.get(path)
         known = self._sources.get(path)
-        if not known or known.file is not file:
+        if not known or known.file != file:
             self._sources[path] = Source.read(path, file) if file else None
         return self._sources[path]
 
@@ -36,7 +36,7 @@ class Release:
         return [path for path in self.tree if path not in self.old]
 
     def renamed(self, path: str, file: File) -> str | None:
-        """The new file that is the old *path*, whose content was *file*."""
+        """The new file that is most like the old *path*, whose content was *file*."""
         if self._renames.get(path) not in self.tree:
             name, suffix = path.rpartition("/")[2], path.rpartition(".")[2]
             alike = [other for other in self._new_paths if other.endswith(suffix) and other in self.tree]
@@ -52,7 +52,7 @@ class Release:
             self._renames[path] = found
         return self._renames[path]
 
-    def heir(self, path: str, file: File) -> str | None:
+    def namesake(self, path: str, file: File) -> str | None:
         """A new file of the same name that has kept less of it: the place to show its conflicts in."""
         name = "/" + path.rpartition("/")[2]
         return self._most_similar(file, [p for p in self._new_paths if p.endswith(name) and p in self.tree], _RELATED)
@@ -88,7 +88,31 @@ class Release:
         paths = (path for path in self._definitions.get(encode(name), ()) if path != besides and path in self.tree)
         return [path for path in paths if path not in self.old or not pattern.search(b"\n" + self.old[path].data)]
 
-    def newly_holding(self, text: bytes) -> list[str]:
-        """The Python files that have *text* in this release and did not in the old one."""
-        paths = (path for path in self._changed_python() if text in self.tree[path].data)
-        return [path for path in paths if path not in self.old or text not in self.old[path].data]
+    def newly_holding(self, text: str) -> list[str]:
+        """The Python files that have *text* more often in this release than in the old one."""
+        data = encode(text)
+        counts = ((path, self.tree[path].data.count(data)) for path in self._changed_python())
+        return [path for path, n in counts if n and (path not in self.old or n > self.old[path].data.count(data))]
+
+    def has_parts_of(self, path: str, file: File) -> bool:
+        """Whether another file newly defines one of the functions or classes of the old *path*."""
+        source = Source.read(path, file)
+        return any(
+            self.newly_defining(i.name or "", path) for i in (source.root.children if source else ()) if i.is_definition
+        )
+
+    def took_over(self, old: Source, new: Source, name: str = "") -> bool:
+        """Whether more than likeness makes *new* the home of the file *old*, or of its definition *name*."""
+        if name and old.path in self.tree:  # the old module still offers it, or no other has a namesake
+            return encode(name) in self.tree[old.path].data or len(self._definitions.get(encode(name), ())) == 1
+        ours, theirs = ([i for i in side.root.children if not (i.is_imports or i.is_docstring)] for side in (old, new))
+        names = {item.name or "" for item in ours if item.is_definition}
+        kept = names & {item.name for item in theirs}
+        by_name = _stem(old.path) == _stem(new.path) or any(one[0].isupper() for one in kept)  # of the file or a class
+        became_package = new.path.startswith(old.path.removesuffix(".py") + "/")
+        enough = 2 * len(kept) > len(names) or name[:1].isupper()
+        return became_package or (by_name and enough) or all(any(map(item.means, theirs)) for item in ours)
+
+
+def _stem(path: str) -> str:
+    return path.removesuffix("/__init__.py").removesuffix(".py").rpartition("/")[2]

@@ -39,7 +39,7 @@ def renumber(series: Series, *, dry_run: bool = False) -> Report:
             _USE_GIT,
             failures(placed.problems),
         )
-    carrier.judge()
+    carrier.judge(same_release=True)
     texts = {patch.name: patch.text for patch in carrier.patches if patch.text}
     changed = [patch.name for patch in patches if texts.get(patch.name) != patch.text]
     if not dry_run:

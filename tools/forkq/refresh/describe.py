@@ -1,12 +1,12 @@
-"""Telling what happened at a conflict: in which function, what upstream did to it, and where the code went."""
+"""Describing a conflict: in which function, what upstream did to it, and where the code went."""
 
 import re
 from collections.abc import Iterator
 
 from forkq.base import syntax
 from forkq.base.errors import Problem, count
-from forkq.base.text import encode
-from forkq.merge.files import Carried, touches
+from forkq.base.text import decode, encode
+from forkq.merge.files import Carried
 from forkq.merge.lines import Conflict
 from forkq.merge.release import Release
 from forkq.patch.diff import compare
@@ -19,14 +19,16 @@ def describe_conflicts(carried: Carried, release: Release) -> Iterator[Problem]:
     line = 1
     for part in carried.merge.parts:
         if isinstance(part, Conflict):
-            reasons = [reason for lines, reason in carried.reasons if touches(lines, part.my_lines)]
+            reasons = [reason for lines, reason in carried.reasons if _touch(lines, part.my_lines)]
             yield Problem(
-                "; ".join(dict.fromkeys([*_story(carried, part, release), *reasons[:1]])), path=carried.path, line=line
+                "; ".join(dict.fromkeys([*_account(carried, part, release), *reasons[:1]])),
+                path=carried.path,
+                line=line,
             )
         line += len(part.marked() if isinstance(part, Conflict) else part)
 
 
-def _story(carried: Carried, conflict: Conflict, release: Release) -> Iterator[str]:
+def _account(carried: Carried, conflict: Conflict, release: Release) -> Iterator[str]:
     before, after, theirs = carried.edit.before, carried.edit.after, carried.theirs
     if before is None or after is None:
         yield "upstream added a file of the same name" if before is None else "the patch removes this file"
@@ -49,12 +51,16 @@ def _story(carried: Carried, conflict: Conflict, release: Release) -> Iterator[s
             if edits
             else f"{where}upstream moved it"
         )
-    else:
+    elif conflict.base != conflict.theirs:
         what = "changed" if conflict.theirs and conflict.base else "added" if conflict.theirs else "removed"
         yield f"{where}upstream {what} {count(len(conflict.theirs or conflict.base), 'line')} here"
     near = [line for c in changes for line in conflict.base[max(c.a0 - 1, 0) : c.a1 + 1]]
     if place := _whereabouts(carried, name, bool(old and not new), near, conflict, release):
         yield f"the code seems to have gone to {place}"
+
+
+def _touch(a: range, b: range) -> bool:
+    return a.start <= b.stop and b.start <= a.stop
 
 
 def _signature(lines: list[str]) -> str:
@@ -75,7 +81,7 @@ def _whereabouts(
         in_file = carried.theirs and carried.edit.before and carried.edit.before.data.count(probe) == 1
         places = [(carried.path, carried.theirs)] if in_file and carried.theirs and probe in carried.theirs.data else []
         if not places and (lost or not conflict.theirs):
-            places = [(path, release.tree[path]) for path in release.newly_holding(probe)]
+            places = [(path, release.tree[path]) for path in release.newly_holding(decode(probe))]
         if len(places) == 1:
             path, file = places[0]
             number = file.data.count(b"\n", 0, file.data.index(probe)) + 1

@@ -1,0 +1,156 @@
+"""Calls that still fit after a merge, but no longer mean what their author meant.
+
+An argument passed by position reaches another parameter, or the function has become a coroutine.
+"""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from forkq.base import syntax
+from forkq.base.text import encode
+from forkq.base.tree import Edit, File
+from forkq.check.soundness import IGNORE, Finding
+from forkq.check.soundness.modules import Modules, Symbol
+from forkq.check.soundness.signatures import method_of
+from forkq.patch.diff import compare
+
+
+class Signature(NamedTuple):
+    path: str
+    positional: list[str]
+    is_async: bool
+
+
+class Call(NamedTuple):
+    node: ast.Call
+    owner: ast.ClassDef | None
+    awaited: bool
+
+    @property
+    def text(self) -> str:
+        return ast.unparse(ast.Call(self.node.func, self.node.args, []))
+
+
+def changed_calls(
+    edits: list[Edit], result: Modules, old: Modules, upstream: Modules, sources: Mapping[str, str]
+) -> Iterator[Finding]:
+    """*edits* make *result* of *upstream*. *old* is the old patched tree, where *sources* says what a path was."""
+    edits = [edit for edit in edits if edit.after and edit.path.endswith(".py")]
+    for edit in edits:
+        before, after = ((file or File(b"")).lines for file in (edit.before, edit.after))
+        lines = {line + 1 for change in compare(before, after) for line in range(change.b0, change.b1)}
+        if calls := list(_calls(result, edit.path, lines)):
+            yield from _compared(calls, result, edit.path, old, sources.get(edit.path, edit.path))
+    for name in sorted({name for edit in edits for name in _reordered(edit)}):
+        for path in (path for path, data in result.sources.items() if encode(f"{name}(") in data):
+            lines = {n for n, line in enumerate(result.tree[path].lines, 1) if f"{name}(" in line}
+            known = {call.text for call in _calls(old, sources.get(path, path))}
+            calls = [call for call in _calls(result, path, lines) if call.text not in known]
+            yield from _compared(calls, result, path, upstream, path)
+
+
+def _reordered(edit: Edit) -> Iterator[str]:
+    """The functions and classes of which the patches change more than the last positions."""
+    modules = [syntax.parse(file.data) if file else None for file in (edit.before, edit.after)]
+    before, after = (dict(syntax.definitions(module)) if module else {} for module in modules)
+    for name in before.keys() & after.keys():
+        old, new = _positional(before[name]), _positional(after[name])
+        if new[: len(old)] != old or type(before[name]) is not type(after[name]):
+            yield name.removesuffix(".__init__").rpartition(".")[2]
+
+
+def _compared(calls: list[Call], result: Modules, path: str, author: Modules, source: str) -> Iterator[Finding]:
+    """Hold *calls* against the same calls in the tree that they were written for."""
+    wanted = {ast.unparse(call.node.func).rpartition(".")[2] for call in calls}
+    lines = enumerate(author.tree[source].lines if source in author.tree else (), 1)
+    mentions = {number for number, line in lines if wanted.intersection(re.findall(r"(\w+)\(", line))}
+    written = {call.text: call for call in _calls(author, source, mentions)}
+    for call in calls:
+        text = result.tree[path].lines[call.node.lineno - 1]
+        if call.text not in written or IGNORE in text or not (now := _signature(result, path, call)):
+            continue
+        if (then := _signature(author, source, written[call.text])) and (
+            change := _change(call, written[call.text].awaited, then, now)
+        ):
+            name = ast.unparse(call.node.func)
+            message, module = f"the call of {name} changed its meaning: {change}", result.name_of(now.path)
+            yield Finding("call", f"{name.rpartition('.')[2]}: {change}", path, call.node.lineno, message, text, module)
+
+
+def _change(call: Call, awaited: bool, then: Signature, now: Signature) -> str | None:
+    if awaited == then.is_async and call.awaited != now.is_async:
+        return "it is a coroutine now, and is not awaited" if now.is_async else "it is awaited, but is no coroutine"
+    for number, (argument, old, new) in enumerate(
+        zip(call.node.args, then.positional, now.positional, strict=False), 1
+    ):
+        if isinstance(argument, ast.Starred):
+            break
+        if old != new and (old in now.positional or new in then.positional):  # else it was only renamed
+            return f"argument {number} was `{old}`, and is `{new}` now"
+    return None
+
+
+def _calls(modules: Modules, path: str, lines: set[int] | None = None) -> Iterator[Call]:
+    def walk(node: ast.AST, owner: ast.ClassDef | None) -> Iterator[Call]:
+        for child in ast.iter_child_nodes(node):
+            span = range(getattr(child, "lineno", 0), syntax.last_line(child) + 1)
+            if lines is None or not span.start or not lines.isdisjoint(span):
+                yield from [Call(child, owner, isinstance(node, ast.Await))] if isinstance(child, ast.Call) else ()
+                yield from walk(child, child if isinstance(child, ast.ClassDef) else owner)
+
+    module = modules.parsed(path) if path in modules.tree else None
+    return walk(module, None) if module else iter(())
+
+
+def _signature(modules: Modules, path: str, call: Call) -> Signature | None:
+    """Of what the call certainly reaches; for a method of an unknown object, of the only one with that name."""
+    function = call.node.func
+    symbol: Symbol | str | None = modules.name_of(path)
+    for name in ast.unparse(function).split("."):
+        symbol = modules.member(symbol, name) if isinstance(symbol, str) and name.isidentifier() else None
+    if isinstance(symbol, Symbol):
+        init = method_of(modules, symbol, "__init__") if isinstance(symbol.node, ast.ClassDef) else None
+        positional = [p.arg for p in (*init.parameters.posonlyargs, *init.parameters.args)][1:] if init else None
+        return Signature(
+            symbol.path, positional or _positional(symbol.node), isinstance(symbol.node, ast.AsyncFunctionDef)
+        )
+    if not isinstance(function, ast.Attribute):
+        return None
+    receiver = ast.unparse(function.value)
+    if call.owner and receiver in ("self", "super()"):
+        method = method_of(modules, Symbol(path, call.owner), function.attr, inherited=receiver != "self")
+        places = [(method.path, method.line)] if method else []
+    else:
+        places = _methods(modules, function.attr)
+    if len(places) != 1 or not (module := modules.parsed(places[0][0])):
+        return None
+    node = next((node for _, node in syntax.definitions(module) if node.lineno == places[0][1]), None)
+    return Signature(places[0][0], _positional(node), isinstance(node, ast.AsyncFunctionDef)) if node else None
+
+
+def _methods(modules: Modules, name: str) -> list[tuple[str, int]]:
+    """Path and line of the methods called *name*."""
+    paths = _method_index(modules).get(encode(name), [])
+    lines = ((path, line) for path in paths[:2] for line in enumerate(modules.tree[path].lines, 1))
+    return [(path, number) for path, (number, line) in lines if f" def {name}(" in line]
+
+
+@lru_cache(maxsize=3)
+def _method_index(modules: Modules) -> dict[bytes, list[str]]:
+    index = defaultdict(list)
+    for path, data in modules.sources.items():
+        for name in re.findall(rb" def (\w+)\(", data):
+            index[name].append(path)
+    return index
+
+
+def _positional(node: syntax.Definition) -> list[str]:
+    """A function's parameters after `self`; a class's fields."""
+    if isinstance(node, ast.ClassDef):
+        fields = (s for s in node.body if isinstance(s, ast.AnnAssign) and "ClassVar" not in ast.unparse(s.annotation))
+        return [ast.unparse(field.target) for field in fields]
+    return [p.arg for p in (*node.args.posonlyargs, *node.args.args) if p.arg not in ("self", "cls")]
