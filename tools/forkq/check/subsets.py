@@ -1,17 +1,18 @@
 """What each patch of a series needs: by its lines, by its ``Requires:`` header, or to be sound."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 from forkq.base import syntax
 from forkq.base.errors import Problem
-from forkq.base.tree import Tree
+from forkq.base.tree import Tree, parents
 from forkq.check.interplay import Interplay
 from forkq.check.soundness import Finding, examine, explain, modules_of
+from forkq.check.soundness.reach import Reach
 from forkq.patch import Patch
-from forkq.queue.apply import Stack
+from forkq.queue.apply import Stack, Step
 from forkq.queue.history import History
 from forkq.queue.profiles import find_patch
 
@@ -20,6 +21,16 @@ def required_by(patch: Patch) -> list[str]:
     """The names in its ``Requires:`` headers, as they are written."""
     values = (value for key, value in patch.header.fields if key.lower() == "requires")
     return [name for value in values for name in re.findall(r"[^\s,]+", value)]
+
+
+def reached_kernels(stack: Stack, kernels: Tree, steps: Iterable[Step]) -> list[str]:
+    """The names in *kernels* of the files that *steps* of *stack* reach, and of the data files beside or below them."""
+    upstream = stack.upstream
+    reach = Reach(modules_of(stack, kernels), upstream.kernels_path)
+    names = {path.removeprefix(f"{upstream.kernels_path}/") for step in steps for path in reach.of_step(step)}
+    with_code, used = ({n.rpartition("/")[0] for n in some if n.endswith(".py")} for some in (kernels, names))
+    data = (name for name in kernels if not name.endswith(".py"))
+    return sorted(names | {name for name in data if next((p for p in parents(name) if p in with_code), "") in used})
 
 
 class Subsets:

@@ -1,6 +1,6 @@
 """The command layer: it parses arguments, calls the library and prints."""
 
-from forkq.commands import bisecting, building, editing, installing, listing, queues, refreshing, reviewing
+from forkq.commands import bisecting, building, editing, installing, listing, queues, refreshing, reviewing, sharing
 
 COMMANDS = [
     queues.init,
@@ -12,7 +12,9 @@ COMMANDS = [
     editing.checkout,
     editing.export,
     editing.import_,
+    sharing.add,
     refreshing.refresh,
+    sharing.propagate,
     reviewing.review,
     installing.apply,
     installing.status,

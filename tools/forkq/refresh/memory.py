@@ -4,9 +4,11 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from forkq.base.tree import Changes, Edit, File, Overlay, Tree
+from forkq.base.errors import Problem
+from forkq.base.tree import Changes, Edit, File, Overlay, Tree, is_inside
 from forkq.merge.files import Carried
 from forkq.merge.lines import has_markers, merge_lines
+from forkq.patch import make_hunks
 from forkq.queue import Queue, Writes
 from forkq.queue.manifest import sha256
 from forkq.refresh.carry import CarriedPatch
@@ -15,8 +17,9 @@ from forkq.refresh.state import Stop, pack, unpack
 _RULE = "a remembered resolution"
 
 
-def _path(queue: Queue, key: str) -> Path:
-    return queue.root / ".forkq/resolutions" / f"{key}.json"
+def _folders(queue: Queue) -> tuple[Path, Path]:
+    """Where resolutions are written, to be committed, and where forkq 0.1.0 kept them."""
+    return queue.root / "resolutions", queue.root / ".forkq/resolutions"
 
 
 def conflict_key(carried: Carried) -> str:
@@ -33,13 +36,14 @@ def remember(queue: Queue, stop: Stop, shown: Tree, resolved: Changes) -> Writes
         before, after = (
             {name: side.get(name) for name in (path, *edited)} for side in (shown, Overlay(shown, resolved))
         )
-        files[_path(queue, key)] = json.dumps({"path": path, "before": pack(before), "after": pack(after)}).encode()
+        entry = {"path": path, "before": pack(before), "after": pack(after)}
+        files[_folders(queue)[0] / f"{key}.json"] = json.dumps(entry).encode() + b"\n"
     return files
 
 
 def forget(queue: Queue) -> int:
     """Remove all of them, and say how many there were."""
-    paths = list(_path(queue, "").parent.glob("*.json"))
+    paths = [path for folder in _folders(queue) for path in folder.glob("*.json")]
     queue.commit(dict.fromkeys(paths))
     return len(paths)
 
@@ -47,29 +51,41 @@ def forget(queue: Queue) -> int:
 def reuse(queue: Queue, patch: CarriedPatch, tree: Tree) -> None:
     """Resolve the conflicts of *patch*, which goes on *tree*, that were resolved before."""
     for carried in patch.conflicts:
-        try:
-            entry = json.loads(_path(queue, conflict_key(carried)).read_bytes())
-            before, after = unpack(entry["before"]), unpack(entry["after"])
-            places = {name: carried.path if name == entry["path"] else name for name in before}
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            continue
-        current = Overlay(tree, patch.changes | {carried.path: carried.marked})
-        changes: Changes = {}
-        for name, path in places.items():
-            old, new, now = (file.lines if file else [] for file in (before[name], after[name], current.get(path)))
-            merge = merge_lines(old, new, now)
-            if merge.conflicts or has_markers(merge.lines()):
+        for folder in _folders(queue):
+            if _reuse(folder / f"{conflict_key(carried)}.json", carried, patch, tree):
                 break
-            changes[path] = File.of(merge.lines(), (current.get(path) or File(b"")).mode) if after[name] else None
-        else:
-            patch.changes |= changes
-            patch.problems = [problem for problem in patch.problems if problem.path != carried.path]
-            patch.proposals.pop(carried.path, None)
-            done = replace(carried, status="resolved", changes=changes, rules=[_RULE], proposal=None)
-            patch.files = [done if file is carried else file for file in patch.files]
-            for path, file in changes.items():
-                if path != carried.path and file != current.get(path):
-                    _report_rewrite(patch, done, Edit(path, current.get(path), file, path))
+
+
+def _reuse(stored: Path, carried: Carried, patch: CarriedPatch, tree: Tree) -> bool:
+    try:
+        entry = json.loads(stored.read_bytes())
+        before, after = unpack(entry["before"]), unpack(entry["after"])
+        sides = {carried.path if name == entry["path"] else name: (before[name], after[name]) for name in before}
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+        return False
+    current = Overlay(tree, patch.changes | {carried.path: carried.marked})
+    changes: Changes = {}
+    for path, (old, new) in sides.items():
+        merge = merge_lines(*(file.lines if file else [] for file in (old, new, current.get(path))))
+        if is_inside(path) and not merge.conflicts and not has_markers(merge.lines()):
+            changes[path] = File.of(merge.lines(), (current.get(path) or File(b"")).mode) if new else None
+    if carried.path not in changes:
+        return False
+    patch.changes |= changes
+    patch.problems = [problem for problem in patch.problems if problem.path != carried.path]
+    patch.proposals.pop(carried.path, None)
+    done = replace(carried, status="resolved", changes=changes, rules=[_RULE], proposal=None)
+    patch.files = [done if file is carried else file for file in patch.files]
+    for path, file in changes.items():
+        if path != carried.path and file != current.get(path):
+            _report_rewrite(patch, done, Edit(path, current.get(path), file, path))
+    for path in sorted(sides.keys() - changes.keys()):  # the resolution may have moved code there
+        message = f"{_RULE} of {carried.path} also edited this file, and that edit no longer fits"
+        lines = "".join(map(str, make_hunks(*(file.lines if file else [] for file in sides[path]))))
+        patch.problems.append(
+            Problem(message, patch.name, path, hint=f"Make it by hand, if it is still needed:\n{lines}")
+        )
+    return True
 
 
 def _report_rewrite(patch: CarriedPatch, resolved: Carried, edit: Edit) -> None:

@@ -1,15 +1,15 @@
 """A refresh from start to end. Each command runs it again from the start, with what a person has decided."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
-from forkq.base.errors import ForkqError, Problem
+from forkq.base.errors import ForkqError, Problem, failures
 from forkq.base.text import encode
-from forkq.base.tree import Changes, Edit, Overlay, Tree
-from forkq.outputs.checkout import Checkout
-from forkq.patch import edits_between, write_patch
-from forkq.queue import Queue, Series
+from forkq.base.tree import Edit, Tree
+from forkq.patch import Patch, edits_between, write_patch
+from forkq.queue import Queue, Series, Writes
 from forkq.queue.apply import Stack, Step
 from forkq.queue.manifest import sha256
 from forkq.queue.pinning import Origin, make_pin, pin_files, release_name
@@ -17,9 +17,9 @@ from forkq.queue.selection import listed_name
 from forkq.refresh import memory, saving, stops
 from forkq.refresh.carry import CarriedPatch, Carrier
 from forkq.refresh.selections import broken_profiles, new_series_writes
-from forkq.refresh.state import Resolution, State, Stop, unpack
+from forkq.refresh.state import Resolution, State, present, unpack
 from forkq.upstream.fetch import open_upstream
-from forkq.upstream.pin import Pin, SeriesName, pin_from
+from forkq.upstream.pin import Pin, SeriesName
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Report:
     stopped_at: str | None = None
     checkout: Path | None = None
     written: bool = False
+    command: str = "refresh"
 
     @property
     def needs_a_person(self) -> bool:
@@ -47,8 +48,8 @@ def start(
     dry_run: bool = False,
 ) -> Report:
     queue = series.queue
-    if not dry_run and State.path(queue).exists():
-        raise ForkqError("a refresh is in progress", "Finish it with `forkq refresh --continue`, --skip or --abort.")
+    if not dry_run:
+        State.require_none(queue)
     name = release_name(series.name.upstream, version.removeprefix(f"{series.name.upstream}/"))
     if name == series.name:
         if version.strip().lower().endswith("latest"):
@@ -64,52 +65,7 @@ def start(
         raise ForkqError(f"{name} exists already, with another pin", f"Change that with `forkq pin {name} --replace`.")
     if not dry_run:
         stops.discard(queue)
-    return _run(queue, State(str(series.name), str(name), pin.as_dict(), names), dry_run=dry_run)
-
-
-def resume(queue: Queue, *, skip: bool = False, accept: bool = False) -> Report:
-    state = State.load(queue)
-    notes = []
-    if (stop := state.stop) and skip:
-        notes = stops.save_others(queue, stop, f"your edits for {stop.patch}")
-        state.skipped.append(stop.patch)
-        state.stop = None
-        queue.commit(state.writes(queue))
-    elif stop and Checkout.exists(stops.folder_of(queue)):
-        notes = _take_resolution(queue, state, stop, accept=accept)
-    report = _run(queue, state)
-    return replace(report, notes=notes + report.notes)
-
-
-def _take_resolution(queue: Queue, state: State, stop: Stop, *, accept: bool) -> list[str]:
-    """Record what the person left in the checkout, and give the notes on it.
-
-    The stop stays in the state until the next one replaces it: if this run fails, the checkout is read again.
-    """
-    if stops.was_reset(queue, stop):
-        note = f"The checkout had nothing of {stop.patch} left, so it is shown again. To drop the patch, use --skip."
-        return [note, *stops.save_others(queue, stop, "your new files")]
-    before, after = stops.read(queue, stop, open_upstream(_pin_of(state), queue.root), accept=accept)
-    state.resolve(stop, before, after)
-    shown = Overlay(_tree(before), unpack(stop.shown))
-    queue.commit(memory.remember(queue, stop, shown, after) | state.writes(queue))
-    notes = [f"{stop.patch} now also changes {p}." for p in after if p not in stop.shown and after[p] != before[p]]
-    notes += [f"{stop.patch} no longer changes {p}." for p in stop.shown if shown.get(p) != after[p] == before[p]]
-    return notes + stops.save_others(queue, stop, "the files that are not part of the patch", taken=after)
-
-
-def abort(queue: Queue) -> list[str]:
-    """Forget the refresh and its checkout, and give the notes. Resolutions that `--continue` took stay remembered."""
-    notes = []
-    try:
-        if stop := State.load(queue).stop:
-            notes = stops.save_others(queue, stop, f"your edits for {stop.patch}")
-    except ForkqError:  # a refresh whose state is damaged can still be given up
-        if not State.path(queue).exists():
-            raise
-    stops.discard(queue)
-    queue.commit({State.path(queue): None})
-    return notes
+    return run(Job(queue, State(str(series.name), str(name), pin.as_dict(), names)), dry_run=dry_run)
 
 
 def _new_pin(series: Series, name: SeriesName, wheels: Sequence[str], rev: str | None) -> Pin:
@@ -125,69 +81,101 @@ def _new_pin(series: Series, name: SeriesName, wheels: Sequence[str], rev: str |
     return replace(make_pin(name, origin, root, old.package, prefix), overrides=old.overrides)
 
 
-def _pin_of(state: State) -> Pin:
-    return pin_from(state.pin, SeriesName.parse(state.target), "the refresh in progress")
-
-
-def _tree(files: Changes) -> Tree:
-    return {path: file for path, file in files.items() if file}
-
-
 def _digest(step: Step) -> str:
     return sha256(encode(step.name + step.patch.text))
 
 
-def _run(queue: Queue, state: State, *, dry_run: bool = False) -> Report:
-    source, pin = queue.series(state.source), _pin_of(state)
-    target = queue.lookup(pin.name)
-    old = source.applied()
-    steps = {step.name: step for step in old.steps if step.name in state.only or not state.only}
-    stacks = [old]
-    if target.exists and target.listing.names and state.only:
-        stacks.append(target.applied())
-        steps = {step.name: step for step in stacks[1].steps} | steps
-    elif target.exists and target.listing.names and not dry_run:
-        raise ForkqError(f"{pin.name} was created while this refresh waited", "Run `forkq refresh --abort`.")
-    upstream = open_upstream(pin, queue.root)
-    carrier = Carrier(stacks, Stack(upstream), queue.kernels())
-    report = Report(source.name, pin.name, notes=[f"{name}: skipped" for name in state.skipped])
-    for step in (step for step in steps.values() if step.name not in state.skipped):
-        carrier.push(_merged(queue, state, carrier, step))
-    carrier.new.require(str(pin.name))
+class Job:
+    """What one run carries, and how it writes the result. ``add`` and ``propagate`` differ from a refresh only here."""
+
+    def __init__(self, queue: Queue, state: State) -> None:
+        self.queue, self.state, self.pin = queue, state, state.target_pin()
+        self.target = queue.lookup(self.pin.name)
+
+    @cached_property
+    def source(self) -> Series:
+        return self.queue.series(self.state.source)
+
+    @cached_property
+    def old(self) -> Stack:
+        return self.source.applied()
+
+    @cached_property
+    def existing(self) -> Stack | None:
+        """The target's own patches, when single patches go into it."""
+        return self.target.applied() if self.target.exists and self.target.listing.names and self.state.only else None
+
+    def kernels(self) -> Tree:
+        return self.queue.kernels()
+
+    def carried(self) -> list[Step]:
+        return [step for step in self.old.steps if step.name in self.state.only or not self.state.only]
+
+    def steps(self) -> list[Step]:
+        """All that make up the target. A carried patch takes the place of its namesake, or else comes last."""
+        return list(
+            {step.name: step for step in (*(self.existing.steps if self.existing else ()), *self.carried())}.values()
+        )
+
+    def notes(self, carrier: Carrier, report: Report) -> list[str]:
+        """What to say of the result, also in a dry run."""
+        if not self.state.only:
+            return broken_profiles(self.source, carrier)
+        return [note for _, notes in self._replaced(report) for note in notes]
+
+    def writes(self, carrier: Carrier, report: Report) -> Writes:
+        texts = {patch.name: patch.text for patch in carrier.patches if patch.text}
+        if self.existing or self.target.disabled or self.state.origin:
+            files = self.target.writes(list(texts), texts)
+        else:
+            files = new_series_writes(self.source, self.target, carrier, report.notes, whole=not self.state.only)
+        if not self.target.exists:
+            files |= pin_files(self.target, self.pin)
+            if self.pin.overrides:
+                report.notes.append(f"The pin keeps the overrides of {', '.join(self.pin.overrides)}: check them.")
+        replaced = {patch.name: encode(patch.text) for patch, _ in self._replaced(report)}
+        report.notes += saving.save(self.queue, f"the earlier copies from {self.pin.name}", replaced)
+        return files
+
+    def _replaced(self, report: Report) -> Iterator[tuple[Patch, list[str]]]:
+        """The target's patches that lose lines to their carried namesakes, each with the notes that list the lines."""
+        carried = {patch.name: patch for patch in report.patches if not patch.conflicts}
+        for step in self.existing.steps if self.existing else ():
+            if step.name in carried and (lost := saving.replaced_lines(step.patch, carried[step.name].text)):
+                heading = f"{step.name} replaces the copy in {report.target}, which alone has these lines:"
+                yield step.patch, [heading, *(f"  {line}" for line in lost)]
+
+
+def carry(job: Job) -> Carrier:
+    """Merge and judge, in memory."""
+    stacks = [job.old, *([job.existing] if job.existing else [])]
+    carrier = Carrier(stacks, Stack(open_upstream(job.pin, job.queue.root)), job.kernels())
+    for step in (step for step in job.steps() if step.name not in job.state.skipped):
+        carrier.push(_merged(job.queue, job.state, carrier, step))
+    carrier.new.require(str(job.pin.name))
     carrier.judge()
-    report.patches = [p for p in carrier.patches if p.name in state.only or not state.only or p.status != "clean"]
-    replaced = _replaced_patches(report, stacks[1]) if len(stacks) > 1 else {}
-    report.notes += [] if state.only else broken_profiles(source, carrier)
+    return carrier
+
+
+def run(job: Job, carrier: Carrier | None = None, *, dry_run: bool = False, then: State | None = None) -> Report:
+    """Write the result of *job*, or stop at its first conflict. *then* is the state that follows a written result."""
+    queue, state = job.queue, job.state
+    if job.target.exists and job.target.listing.names and not (state.only or dry_run):
+        raise ForkqError(f"{job.pin.name} was created while this refresh waited", "Run `forkq refresh --abort`.")
+    carrier = carrier or carry(job)
+    report = Report(job.source.name, job.pin.name, command=state.command)
+    carried = {step.name for step in job.carried()}
+    report.patches = [patch for patch in carrier.patches if patch.name in carried or patch.status != "clean"]
+    report.notes = [*(f"{name}: skipped" for name in state.skipped), *job.notes(carrier, report)]
     if dry_run:
         return report
     if report.needs_a_person:
         return _stop(queue, state, carrier, report)
-    texts = {patch.name: patch.text for patch in carrier.patches if patch.text}
-    if len(stacks) > 1 or target.disabled:
-        files = target.writes(list(texts), texts)
-    else:
-        files = new_series_writes(source, target, carrier, report.notes, whole=not state.only)
-    if not target.exists:
-        files |= pin_files(target, pin)
-        if pin.overrides:
-            report.notes.append(f"The pin keeps the overrides of {', '.join(pin.overrides)}: check them.")
-    report.notes += saving.save(queue, f"the earlier copies from {pin.name}", replaced)
+    files = job.writes(carrier, report)
     report.notes += saving.save(queue, "your resolutions of patches that are gone", _unused(state, carrier))
     stops.discard(queue)
-    queue.commit(files | {State.path(queue): None})
+    queue.commit(files | (then.writes(queue) if then else {State.path(queue): None}))
     return replace(report, written=True)
-
-
-def _replaced_patches(report: Report, target: Stack) -> dict[str, bytes]:
-    """The patches of *target* that lose lines to their carried namesakes. The lines go into the report's notes."""
-    carried = {patch.name: patch for patch in report.patches if not patch.conflicts}
-    replaced = {}
-    for step in target.steps:
-        if step.name in carried and (lost := saving.replaced_lines(step.patch, carried[step.name].text)):
-            report.notes.append(f"{step.name} replaces the copy in {report.target}, which alone has these lines:")
-            report.notes += (f"  {line}" for line in lost)
-            replaced[step.name] = encode(step.patch.text)
-    return replaced
 
 
 def _unused(state: State, carrier: Carrier) -> dict[str, bytes]:
@@ -198,7 +186,7 @@ def _unused(state: State, carrier: Carrier) -> dict[str, bytes]:
 
 
 def _edits(resolution: Resolution) -> list[Edit]:
-    return edits_between(_tree(unpack(resolution.before)), unpack(resolution.after))
+    return edits_between(present(unpack(resolution.before)), unpack(resolution.after))
 
 
 def _merged(queue: Queue, state: State, carrier: Carrier, step: Step) -> CarriedPatch:
@@ -236,6 +224,9 @@ def _stop(queue: Queue, state: State, carrier: Carrier, report: Report) -> Repor
             stack.push_text(earlier.name, earlier.text)
     state.stop = None  # while the checkout changes, it is not a resolution of anything
     queue.commit(state.writes(queue))
-    state.stop = stops.show(queue, stack, patch, _digest(patch.step))
+    names = [each.name for each in report.patches]
+    position, problems = names.index(patch.name), [str(problem) for problem in failures(patch.problems)]
+    stop = stops.show(queue, stack, patch, _digest(patch.step))
+    state.stop = replace(stop, problems=problems, done=names[:position], ahead=names[position + 1 :])
     queue.commit(state.writes(queue))
     return replace(report, stopped_at=patch.name, checkout=stops.folder_of(queue))

@@ -7,8 +7,9 @@ from typing import Any
 
 from forkq.base.errors import ForkqError
 from forkq.base.text import decode, encode
-from forkq.base.tree import Changes, File
+from forkq.base.tree import Changes, File, Tree
 from forkq.queue import Queue, Writes
+from forkq.upstream.pin import Pin, SeriesName, pin_from
 
 FORMAT = 2
 Packed = dict[str, tuple[int, str] | None]  # changes, as JSON holds them
@@ -22,6 +23,10 @@ def unpack(packed: Packed) -> Changes:
     return {path: File(encode(entry[1]), entry[0]) if entry else None for path, entry in packed.items()}
 
 
+def present(files: Changes) -> Tree:
+    return {path: file for path, file in files.items() if file}
+
+
 @dataclass
 class Stop:
     """*shown* is what was put in the checkout on top of *commit*. *keys* and *proposals* are by path."""
@@ -33,6 +38,9 @@ class Stop:
     keys: dict[str, str]
     proposals: dict[str, Packed]
     lines: list[str] | None = None  # what the patch added and removed then; format 1 did not record it
+    problems: list[str] = field(default_factory=list)  # these three are only for `--status`
+    done: list[str] = field(default_factory=list)
+    ahead: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -57,6 +65,24 @@ class State:
     skipped: list[str] = field(default_factory=list)
     resolved: list[Resolution] = field(default_factory=list)
     stop: Stop | None = None
+    origin: str | None = None  # for `add`: the folder of the queue that has *source*
+    kernels: dict[str, str | None] = field(default_factory=dict)  # for `add`: those to take, and the hash to replace
+    kept: list[str] = field(default_factory=list)  # for `add`: those of *only* that the target has already
+    since: str | None = None  # for `propagate`: the commit of the queue
+    pending: list[str] = field(default_factory=list)  # for `propagate`: the series after *target*
+
+    @property
+    def command(self) -> str:
+        return "add" if self.origin else "propagate" if self.since else "refresh"
+
+    def target_pin(self) -> Pin:
+        return pin_from(self.pin, SeriesName.parse(self.target), "the refresh in progress")
+
+    @classmethod
+    def require_none(cls, queue: Queue) -> None:
+        if cls.path(queue).exists():
+            hint = "Finish it with `forkq refresh --continue`, --skip or --abort; --status says where it stands."
+            raise ForkqError("a refresh is in progress", hint)
 
     @staticmethod
     def path(queue: Queue) -> Path:
