@@ -139,7 +139,7 @@ def rewrite(user, version, name, old, new):
     folder = user.checkout(version)
     (folder / PATH).write_text((folder / PATH).read_text().replace(old, new))
     commit = git(folder, "log", "--format=%H", f"--grep=Patch-Name: {name}.patch").strip()
-    git(folder, "commit", "-qa", "--fixup", commit)
+    git(folder, "commit", "-qam", f"fixup! {commit}")
     git(folder, "-c", "sequence.editor=true", "rebase", "-qi", "--autosquash", "upstream")
     user.run("export", f"demo/{version}")
 

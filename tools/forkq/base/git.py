@@ -36,6 +36,8 @@ class NewCommit:
     message: str
     files: Iterable[tuple[str, File | None]]
     author: str = ""
+    date: str = f"{_EPOCH} +0000"
+    committer: str = f"{_IDENTITY} {_EPOCH} +0000"  # with its date
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Repository:
         """Store *commits*, one on the other, and give their ids. No branch that a user sees moves."""
         stream = [b"reset refs/forkq/new\n" + (f"from {parent}\n".encode() if parent else b"")]
         for mark, commit in enumerate(commits, 1):
-            people = f"author {commit.author or _IDENTITY} {_EPOCH} +0000\ncommitter {_IDENTITY} {_EPOCH} +0000\n"
+            people = f"author {commit.author or _IDENTITY} {commit.date}\ncommitter {commit.committer}\n"
             stream += [encode(f"commit refs/forkq/new\nmark :{mark}\n{people}"), *_data(encode(commit.message))]
             for path, file in commit.files:
                 quoted = '"' + path.replace('"', '\\"') + '"'

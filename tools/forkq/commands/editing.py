@@ -2,21 +2,72 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from forkq.base.errors import count
 from forkq.commands.common import PATH, REFUSED, Session, command, notice, problems_json, shown
+from forkq.commands.selecting import selecting
+
+if TYPE_CHECKING:
+    from forkq.queue.selection import Selection
 
 
-@command("checkout", "forkq checkout vllm/0.35.0")
+@command("checkout", "forkq checkout vllm/0.35.0\nforkq checkout vllm/0.35.0 --onto ../vllm --only my-fix")
 @click.argument("name", metavar="SERIES")
 @click.argument("folder", metavar="[DIR]", type=PATH, required=False)
-def checkout(session: Session, name: str, folder: Path | None) -> None:
+@click.option(
+    "--onto", "clone", type=PATH, metavar="CLONE", help="Make a new branch in your clone of upstream instead."
+)
+@click.option("--branch", metavar="NAME", help="That branch's name.  [default: forkq/SERIES]")
+@click.option("--base", metavar="REV", help="Where it starts.  [default: the release's tag, else HEAD]")
+@selecting
+def checkout(
+    session: Session,
+    name: str,
+    folder: Path | None,
+    clone: Path | None,
+    branch: str | None,
+    base: str | None,
+    selection: "Selection",
+) -> None:
     """Make a git repository of upstream, with one commit a patch.
 
     DIR is checkouts/SERIES in the queue by default. An existing checkout is brought up to date, unless it holds work
-    that is not exported.
+    that is not exported. The other options go with --onto.
     """
+    from forkq.queue.selection import WHOLE
+
+    if clone and folder:
+        raise click.UsageError("DIR and --onto exclude each other.")
+    if clone:
+        _branch(session, name, selection, clone.absolute(), branch, base)
+    elif branch or base or selection != WHOLE:
+        raise click.UsageError("--branch, --base and the options that select patches go with --onto.")
+    else:
+        _check_out(session, name, folder)
+
+
+def _branch(
+    session: Session, name: str, selection: "Selection", clone: Path, branch: str | None, base: str | None
+) -> None:
+    from forkq.check import selected_stack
+    from forkq.outputs.branch import put_on_branch
+
+    with session.queue.reading() as queue:
+        series = queue.series(name)
+        made = put_on_branch(series, selected_stack(series, selection), clone, branch, base)
+    session.report(
+        {"series": str(series.name), "clone": clone, "branch": made.name, "base": made.base, "commits": made.commits},
+        [
+            f"{made.name} has {count(len(made.commits), 'commit')} on {made.base}.",
+            f"Next: `git -C {shown(clone)} switch {made.name}`.",
+        ],
+    )
+
+
+def _check_out(session: Session, name: str, folder: Path | None) -> None:
     from forkq.outputs.checkout import check_out, default_folder
 
     queue = session.queue
@@ -30,21 +81,26 @@ def checkout(session: Session, name: str, folder: Path | None) -> None:
 
 
 @command("export", "forkq export vllm/0.35.0")
-@click.argument("name", metavar="SERIES")
+@click.argument("name", metavar="[SERIES]", required=False)
 @click.argument("folder", metavar="[DIR]", type=PATH, required=False)
 @click.option(
     "--force",
     is_flag=True,
     help="Also when that undoes later changes to the series, or deletes patches from a detached or emptied checkout.",
 )
-def export(session: Session, name: str, folder: Path | None, force: bool) -> None:
+def export(session: Session, name: str | None, folder: Path | None, force: bool) -> None:
     """Write a checkout's commits back as patches and series.
 
-    A commit's message becomes its patch's header; a `Patch-Name: NAME.patch` line in it names the file.
+    A commit's message becomes its patch's header; a `Patch-Name: NAME.patch` line in it names the file. Inside a
+    checkout, SERIES can be left out.
     """
-    from forkq.outputs.checkout import default_folder
+    from forkq.outputs.checkout import default_folder, surrounding
     from forkq.outputs.export import export
 
+    if name is None:
+        if not (checkout := surrounding()):
+            raise click.UsageError("Give a SERIES, or run the command inside its checkout.")
+        name, folder = checkout.state.series, checkout.folder
     with session.queue.writing() as queue:
         series = queue.series(name)
         result = export(series, (folder or default_folder(series)).absolute(), force=force)

@@ -5,18 +5,27 @@ from pathlib import Path
 
 import click
 
-from forkq.commands.common import Session, command
+from forkq.commands.common import Session, command, shown
 
 
 @command("init", "forkq init --bundled")
 @click.option("--bundled", is_flag=True, help="Start from a copy of the queue shipped with forkq.")
-def init(session: Session, bundled: bool) -> None:
+@click.option("--ci", is_flag=True, help="Write a GitHub workflow and a .dockerignore, also into an existing queue.")
+def init(session: Session, bundled: bool, ci: bool) -> None:
     """Start a queue in this folder."""
-    from forkq.queue import Queue
+    from forkq.outputs.ci import write_ci
+    from forkq.queue import Queue, is_queue
 
-    queue = Queue.create(session.folder or Path.cwd(), bundled=bundled)
-    step = "`forkq list` shows its series" if bundled else "start a series with `forkq pin vllm/latest`"
-    session.report({"queue": queue.root}, [f"Started a queue in {queue.root}; {step}."])
+    folder, lines, written = session.folder or Path.cwd(), [], []
+    if bundled or not (ci and is_queue(folder)):
+        step = "`forkq list` shows its series" if bundled else "start a series with `forkq pin vllm/latest`"
+        lines.append(f"Started a queue in {Queue.create(folder, bundled=bundled).root}; {step}.")
+    if ci:
+        with Queue.find(folder).writing() as queue:
+            written = write_ci(queue)
+        lines += [f"Wrote {shown(path)}" for path in written]
+        lines.append("For the workflow, commit forkq's wheel in vendor/, or set the variable FORKQ_REQUIREMENT.")
+    session.report({"queue": folder.resolve(), "written": written}, lines)
 
 
 @command("pin", "forkq pin vllm/0.35.0\nforkq pin vllm/0.23.0+vendor --wheel vendor/vllm-0.23.0+vendor-*.whl")

@@ -169,7 +169,8 @@ def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
         yield "  forkq refresh --continue"
         if report.patches[reached - 1].proposals:
             yield "  forkq refresh --continue --accept   (takes the proposals above)"
-        yield f"  forkq refresh --skip                (drops {'this patch' if report.command == 'refresh' else report.stopped_at})\n  forkq refresh --abort"
+        skipped = report.stopped_at if report.command == "propagate" else "this patch"
+        yield f"  forkq refresh --skip                (drops {skipped})\n  forkq refresh --abort"
     elif dry_run and (report.source != report.target or report.command == "add"):
         stuck = sum(patch.status in ("conflict", "broken") for patch in report.patches)
         yield f"Dry run to {report.target}: {stuck} of {count(len(report.patches), 'patch')} would need a person."

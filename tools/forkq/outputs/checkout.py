@@ -132,12 +132,18 @@ class Checkout:
             )
 
 
+def surrounding() -> Checkout | None:
+    """The checkout that the user stands in."""
+    for folder in filter(Checkout.exists, (Path.cwd(), *Path.cwd().parents)):
+        with Checkout.open(folder) as checkout:
+            return checkout
+    return None
+
+
 def default_folder(series: Series) -> Path:
     """The checkout of *series* that the user stands in, else the usual one."""
-    here = Path.cwd()
-    for folder in (here, *here.parents):
-        if Checkout.exists(folder) and f'"{series.name}"' in (folder / ".git" / _STATE).read_text():
-            return folder
+    if (checkout := surrounding()) and checkout.state.series == str(series.name):
+        return checkout.folder
     return series.queue.root / "checkouts" / str(series.name)
 
 

@@ -44,11 +44,11 @@ class Queue:
     def find(cls, folder: Path | None = None) -> "Queue":
         """The queue in *folder*; without one, the nearest above the working folder, else the shipped one."""
         if folder:
-            if not _is_queue(folder):
+            if not is_queue(folder):
                 raise ForkqError(f"{folder} is not a queue: it has no series/", f"Run `forkq -C {folder} init`.")
             return cls(folder.resolve())
         here = Path.cwd()
-        return next((cls(path) for path in (here, *here.parents) if _is_queue(path)), None) or cls.bundled()
+        return next((cls(path) for path in (here, *here.parents) if is_queue(path)), None) or cls.bundled()
 
     @classmethod
     def bundled(cls) -> "Queue":
@@ -60,7 +60,7 @@ class Queue:
         """Start a queue in *folder*: empty, or a copy of the shipped one."""
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            if _is_queue(folder):
+            if is_queue(folder):
                 raise ForkqError(f"{folder.resolve()} is a queue already", "Start a series with `forkq pin SERIES`.")
             files: Writes = {folder / name / ".gitkeep": b"" for name in ("series", "diffs")}
             if bundled:
@@ -70,10 +70,7 @@ class Queue:
                 files[folder / "kernels/__init__.py"] = b'"""Carried into each wheel as <package>.forkq_kernels."""\n'
             if taken := next((path for path in files if path.exists()), None):
                 raise ForkqError(f"{taken} exists and would be overwritten", "Start the queue in an empty folder.")
-            for name, lines in _STARTER.items():
-                present = (folder / name).read_bytes().splitlines() if (folder / name).exists() else []
-                added = [encode(line) for line in lines if encode(line) not in present]
-                files[folder / name] = b"".join(line + b"\n" for line in present + added)
+            files |= {folder / name: with_lines(folder / name, lines) for name, lines in _STARTER.items()}
             commit(folder, files)
         return cls(folder.resolve())
 
@@ -138,7 +135,13 @@ class Queue:
         return files
 
 
-def _is_queue(folder: Path) -> bool:
+def with_lines(path: Path, lines: Sequence[str]) -> bytes:
+    """The file *path*, which need not exist, with those of *lines* added that it lacks."""
+    present = path.read_bytes().splitlines() if path.exists() else []
+    return b"".join(line + b"\n" for line in present + [line for line in map(encode, lines) if line not in present])
+
+
+def is_queue(folder: Path) -> bool:
     if (folder / COMMITTED).exists() or (folder / PREPARED).exists():
         with locked(folder):  # taking the lock finishes or rolls back a killed `init`
             pass

@@ -81,7 +81,8 @@ def _reuse(stored: Path, carried: Carried, patch: CarriedPatch, tree: Tree) -> b
             _report_rewrite(patch, done, Edit(path, current.get(path), file, path))
     for path in sorted(sides.keys() - changes.keys()):  # the resolution may have moved code there
         message = f"{_RULE} of {carried.path} also edited this file, and that edit no longer fits"
-        lines = "".join(map(str, make_hunks(*(file.lines if file else [] for file in sides[path]))))
+        then, now = (file.lines if file else [] for file in sides[path])
+        lines = "".join(map(str, make_hunks(then, now)))
         patch.problems.append(
             Problem(message, patch.name, path, hint=f"Make it by hand, if it is still needed:\n{lines}")
         )

@@ -25,7 +25,7 @@ from forkq.refresh.state import State
 def propagate(
     source: Series, text: str, targets: Sequence[Series], since: str, *, dry_run: bool = False
 ) -> list[Report]:
-    """Without *targets*, every other series of the same upstream that has the patch. Each is written when it is done."""
+    """Without *targets*, every other series of the same upstream that has the patch. Each is written once done."""
     queue, name = source.queue, listed_name(source, text)
     if not dry_run:
         State.require_none(queue)
