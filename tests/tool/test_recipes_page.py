@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.tool.support import ROOT
 
@@ -12,7 +13,7 @@ PRELUDE = f"""
 exec 2>&1
 set -eo pipefail
 forkq() {{ python -m forkq "$@"; }}
-PATH="{os.path.dirname(sys.executable)}:$PATH"
+PATH="{Path(sys.executable).parent}:$PATH"
 """
 IDENTITY = {f"GIT_{role}_{part}": "ada@example.com" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
 
