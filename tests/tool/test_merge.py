@@ -114,6 +114,12 @@ CERTAIN = {
         "setup()\nimport a  # why\nx = 1\n",
         "import a  # why\nsetup()\nx = 1\n",
     ),
+    "two runs of imports that upstream joined": (
+        function("import a", "y = 1", "import b", "import c", "z()"),
+        function("import a", "import m", "y = 1", "import b", "import c", "z()"),
+        function("y = 1", "import a", "import b", "import c", "z()"),
+        function("y = 1", "import a", "import m", "import b", "import c", "z()"),
+    ),
     "a file without a last line feed": ("f(a=1)", "f(a=1, m=2)", "f(t=3, a=1)", "f(t=3, a=1, m=2)"),
     "definitions": tuple(
         "".join(f"def {n}():\n    return '{n}'\n\n\n" for n in names)[:-2] for names in ("a", "am", "at", "atm")

@@ -59,6 +59,14 @@ def test_upstreams_new_call_of_a_function_whose_parameters_the_patch_moved(user)
     assert list(files) == ["ops"]
 
 
+@pytest.mark.parametrize(("attribute", "status"), [("blocks", "broken"), ("shape", "clean")])
+def test_an_attribute_that_the_whole_release_lost_on_an_object_of_unknown_type(user, attribute, status):
+    patched, new = USER.replace("return x", f"return x.{attribute}"), OPS.replace("    blocks: int = 0\n", "")
+    old = {"ops": OPS, "user": USER}
+    files, _ = carried(user, old, {"user": patched}, old | {"ops": new}, status=3 * (status == "broken"))
+    assert files == {"user": (status, None)}
+
+
 def test_a_conflict_hides_neither_another_file_nor_the_rest_of_its_own(user):
     old = {"clock": "def now():\n    return 12\n", "core": "X = 1\n\n\ndef stamp(text):\n    return text\n"}
     using = "    from demo.clock import now\n\n    return now()\n"

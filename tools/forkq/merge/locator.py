@@ -6,6 +6,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator
 
 from forkq.base import syntax
+from forkq.merge.imports import imports_of
 from forkq.merge.matching import Key, align, grouped, identity, meaning, pair
 from forkq.merge.outline import Item, Source, likeness, skeleton
 from forkq.merge.release import Release
@@ -49,6 +50,9 @@ class Locator:
 
     def _pair(self, old: Item, new: Item) -> dict[Item, Item]:
         pairs = pair(old.children, new.children)
+        for run in (item for item in old.children if item.is_imports and item not in pairs):  # upstream joined two runs
+            sharing = (other for other in new.children if imports_of([other]).keys() & imports_of([run]))
+            pairs |= {run: other for other in list(sharing)[:1]}
         for a, b in ((old.children[i], new.children[i]) for i in (0, -1) if old.children and new.children):
             alike = type(a.node) is type(b.node) and (a.is_clause or (a.is_imports and b.is_imports))
             if alike and a not in pairs and b not in pairs.values():

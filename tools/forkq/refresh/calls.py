@@ -39,17 +39,13 @@ def changed_calls(
     edits: list[Edit], result: Modules, old: Modules, upstream: Modules, sources: Mapping[str, str]
 ) -> Iterator[Finding]:
     """*edits* make *result* of *upstream*. *old* is the old patched tree, where *sources* says what a path was."""
-    edits = [edit for edit in edits if edit.after and edit.path.endswith(".py")]
     for edit in edits:
-        before, after = ((file or File(b"")).lines for file in (edit.before, edit.after))
-        lines = {line + 1 for change in compare(before, after) for line in range(change.b0, change.b1)}
-        if calls := list(_calls(result, edit.path, lines)):
+        if calls := _calls(result, edit.path, added_lines(edit)):
             yield from _compared(calls, result, edit.path, old, sources.get(edit.path, edit.path))
-    for name in sorted({name for edit in edits for name in _reordered(edit)}):
+    for name in sorted({name for edit in edits if edit.path.endswith(".py") for name in _reordered(edit)}):
         for path in (path for path, data in result.sources.items() if encode(f"{name}(") in data):
-            lines = {n for n, line in enumerate(result.tree[path].lines, 1) if f"{name}(" in line}
-            known = {call.text for call in _calls(old, sources.get(path, path))}
-            calls = [call for call in _calls(result, path, lines) if call.text not in known]
+            known = {call.text for call in _calls_of(old, sources.get(path, path), {name})}
+            calls = [call for call in _calls_of(result, path, {name}) if call.text not in known]
             yield from _compared(calls, result, path, upstream, path)
 
 
@@ -66,9 +62,7 @@ def _reordered(edit: Edit) -> Iterator[str]:
 def _compared(calls: list[Call], result: Modules, path: str, author: Modules, source: str) -> Iterator[Finding]:
     """Hold *calls* against the same calls in the tree that they were written for."""
     wanted = {ast.unparse(call.node.func).rpartition(".")[2] for call in calls}
-    lines = enumerate(author.tree[source].lines if source in author.tree else (), 1)
-    mentions = {number for number, line in lines if wanted.intersection(re.findall(r"(\w+)\(", line))}
-    written = {call.text: call for call in _calls(author, source, mentions)}
+    written = {call.text: call for call in _calls_of(author, source, wanted)}
     for call in calls:
         text = result.tree[path].lines[call.node.lineno - 1]
         if call.text not in written or IGNORE in text or not (now := _signature(result, path, call)):
@@ -94,16 +88,33 @@ def _change(call: Call, awaited: bool, then: Signature, now: Signature) -> str |
     return None
 
 
-def _calls(modules: Modules, path: str, lines: set[int] | None = None) -> Iterator[Call]:
-    def walk(node: ast.AST, owner: ast.ClassDef | None) -> Iterator[Call]:
+def added_lines(edit: Edit) -> set[int]:
+    before, after = ((file or File(b"")).lines for file in (edit.before, edit.after))
+    return {line + 1 for change in compare(before, after) for line in range(change.b0, change.b1)}
+
+
+def nodes_on(modules: Modules, path: str, lines: set[int]) -> Iterator[tuple[ast.AST, ast.AST, ast.ClassDef | None]]:
+    """The nodes that touch *lines*, each with its parent and the class that it lies in."""
+
+    def walk(node: ast.AST, owner: ast.ClassDef | None) -> Iterator[tuple[ast.AST, ast.AST, ast.ClassDef | None]]:
         for child in ast.iter_child_nodes(node):
-            span = range(getattr(child, "lineno", 0), syntax.last_line(child) + 1)
-            if lines is None or not span.start or not lines.isdisjoint(span):
-                yield from [Call(child, owner, isinstance(node, ast.Await))] if isinstance(child, ast.Call) else ()
+            first = syntax.first_line(child) if isinstance(child, ast.stmt) else getattr(child, "lineno", 0)
+            if not first or not lines.isdisjoint(range(first, syntax.last_line(child) + 1)):
+                yield child, node, owner
                 yield from walk(child, child if isinstance(child, ast.ClassDef) else owner)
 
-    module = modules.parsed(path) if path in modules.tree else None
+    module = modules.parsed(path) if lines and path in modules.tree and path.endswith(".py") else None
     return walk(module, None) if module else iter(())
+
+
+def _calls(modules: Modules, path: str, lines: set[int]) -> list[Call]:
+    nodes = nodes_on(modules, path, lines)
+    return [Call(node, owner, isinstance(up, ast.Await)) for node, up, owner in nodes if isinstance(node, ast.Call)]
+
+
+def _calls_of(modules: Modules, path: str, names: set[str]) -> list[Call]:
+    lines = enumerate(modules.tree[path].lines if path in modules.tree else (), 1)
+    return _calls(modules, path, {number for number, line in lines if names.intersection(re.findall(r"(\w+)\(", line))})
 
 
 def _signature(modules: Modules, path: str, call: Call) -> Signature | None:

@@ -1,5 +1,6 @@
 """Carrying patches to another release, in memory."""
 
+import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -49,6 +50,7 @@ class Carrier:
             patch.text = respell(patch.step.patch, patch.step.patch.preamble, self.new, edits)
             self.new.push_text(patch.name, patch.text)
         self.patches.append(patch)
+        gc.collect(0)  # the command line turns the collector off, and a merge's trees of statements are cyclic
 
     def judge(self, *, same_release: bool = False) -> None:
         """Mark as broken what has a problem that the old series did not have, and keep only the sound proposals.

@@ -21,11 +21,15 @@ def describe_conflicts(carried: Carried, release: Release) -> Iterator[Problem]:
         if isinstance(part, Conflict):
             reasons = [reason for lines, reason in carried.reasons if _touch(lines, part.my_lines)]
             yield Problem(
-                "; ".join(dict.fromkeys([*_account(carried, part, release), *reasons[:1]])),
+                _joined([*_account(carried, part, release)], reasons[:1]),
                 path=carried.path,
                 line=line,
             )
         line += len(part.marked() if isinstance(part, Conflict) else part)
+
+
+def _joined(account: list[str], reasons: list[str]) -> str:
+    return "; ".join(account + [reason for reason in reasons if not any(reason in part for part in account)])
 
 
 def _account(carried: Carried, conflict: Conflict, release: Release) -> Iterator[str]:

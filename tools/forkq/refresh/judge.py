@@ -13,6 +13,7 @@ from forkq.merge.lines import merge_lines
 from forkq.merge.release import Release
 from forkq.patch import edits_between, write_patch
 from forkq.queue.apply import Stack
+from forkq.refresh.attributes import lost_attributes
 from forkq.refresh.calls import changed_calls
 from forkq.refresh.carried import CarriedPatch
 from forkq.refresh.mending import Mender
@@ -49,7 +50,7 @@ class Judge:
                 )
                 continue
             blamed[finding] = patch
-            hint = problem.hint if finding.certain else f"If the type checker is wrong, put `{IGNORE}` on the line."
+            hint = problem.hint if finding.certain else f"If that is a false alarm, put `{IGNORE}` on the line."
             patch.problems.append(replace(problem, patch=patch.name, warning=False, hint=hint))
             for index, file in enumerate(patch.files):
                 if problem.path in (file.path, *file.changes) and file.status != "conflict":
@@ -72,7 +73,10 @@ class Judge:
         """The new ones, and those that the old series had, without what only follows from *open_* conflicts."""
         findings = examine(stack, self.kernels, types=True)
         if not self.certain_only:
-            findings += changed_calls(stack.edits(), modules, self._old_modules, self._stock, self._sources)
+            edits, seen = stack.edits(), {(finding.subject, finding.path, finding.line) for finding in findings}
+            findings += changed_calls(edits, modules, self._old_modules, self._stock, self._sources)
+            lost = lost_attributes(edits, modules, self._old_modules)
+            findings += (finding for finding in lost if (finding.subject, finding.path, finding.line) not in seen)
         findings = [
             f for f in dict.fromkeys(findings) if (f.certain or not self.certain_only) and not _follows_from(f, open_)
         ]
