@@ -615,6 +615,13 @@ def test_code_that_went_to_another_definition_gets_a_proposal(theirs, expected):
     assert (carried.status, texts(carried.proposal)) == ("conflict", {PATH: expected})
 
 
+def test_a_proposed_entry_keeps_its_side_of_one_that_upstream_edited():
+    base, mine, theirs, expected = (
+        function(f"with {items}:", "    z()") for items in ("a(1), b()", "m(), a(1), b()", "a(2)", "m(), a(2)")
+    )
+    assert texts(carry(base, mine, theirs).proposal) == {PATH: expected}
+
+
 def test_an_alias_goes_below_its_target():
     target = "def by_sea(): ...\n"
     carried = carry("x = 1\n", f"x = 1\n{target}default = by_sea\n", f"x = 1\ndef other(): ...\n{target}")

@@ -28,9 +28,13 @@ class Entry:
     def name(self) -> Hashable:
         return getattr(self.nodes[0], "arg", None) or shape(self.nodes[0])
 
+    @property
+    def callee(self) -> Hashable:
+        return shape(getattr(_bare(self.nodes[0]), "func", None))
+
     def span(self, source: Source) -> tuple[int, int]:
-        first, last = getattr(self.nodes[0], "context_expr", self.nodes[0]), self.nodes[-1]
-        return source.span(first)[0], source.span(getattr(last, "optional_vars", None) or _bare(last))[1]
+        last = getattr(self.nodes[-1], "optional_vars", None) or _bare(self.nodes[-1])
+        return source.span(_bare(self.nodes[0]))[0], source.span(last)[1]
 
 
 def _bare(node: ast.AST) -> ast.AST:
@@ -48,7 +52,7 @@ def entries_of(field: str, *sides: Any, by_name: bool) -> list[dict[Hashable, En
             raise Clash("an entry occurs twice")
         return keyed
     base, mine, theirs = ([entry.shape for entry in side] for side in lists)
-    origins = [_origins(base, side) for side in (base, mine, theirs)]
+    origins = [_origins(lists[0], side) for side in lists]
     new = [[(s, side[:j].count(s)) for j, s in enumerate(side)] for side in (base, mine, theirs)]
     mine_new, theirs_new = ({s for j, s in enumerate(new[i]) if j not in origins[i]} for i in (1, 2))
     shared = mine_new <= theirs_new or theirs_new <= mine_new  # else an equal entry is equal by chance
@@ -58,11 +62,14 @@ def entries_of(field: str, *sides: Any, by_name: bool) -> list[dict[Hashable, En
     ]
 
 
-def _origins(base: list[Hashable], side: list[Hashable]) -> dict[int, Hashable]:
+def _origins(base: list[Entry], side: list[Entry]) -> dict[int, Hashable]:
     """For each entry of *side* that was kept, moved or edited in place, its index in *base*."""
-    pairs = matches(base, side)
+    pairs = matches(*([entry.shape for entry in entries] for entries in (base, side)))
     found: dict[int, Hashable] = {j: i for i, j in pairs}
-    found |= {j: base.index(entry) for j, entry in enumerate(side) if base.count(entry) == side.count(entry) == 1}
+    for key in ("shape", "callee"):
+        ours, theirs = ([getattr(entry, key) for entry in entries] for entries in (base, side))
+        unique = {j: ours.index(k) for j, k in enumerate(theirs) if k and ours.count(k) == theirs.count(k) == 1}
+        found |= {j: i for j, i in unique.items() if j not in found and i not in found.values()}
     for a0, a1, b0, b1 in gaps(pairs, len(base), len(side)):
         old, new = [i for i in range(a0, a1) if i not in found.values()], [j for j in range(b0, b1) if j not in found]
         found.update(zip(new, old, strict=True) if len(old) == len(new) else ())
