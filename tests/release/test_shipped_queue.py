@@ -42,7 +42,8 @@ def test_quilt_pushes_it_to_the_same_bytes(name, scratch):
 
 @pytest.mark.parametrize("name", ALL)
 def test_it_is_as_export_writes_it_and_fully_described(name):
-    assert invoke("-C", ROOT, "check", name).output == f"{name}: ok\n"
+    verdict, *profiles = invoke("-C", ROOT, "check", name).output.splitlines()
+    assert verdict == f"{name}: ok" and profiles[0].endswith(": ok")
     assert "right numbers already" in invoke("-C", ROOT, "refresh", name, "--dry-run").output
 
 

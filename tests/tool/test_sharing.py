@@ -148,6 +148,7 @@ FIX = ("    return x + step()\n", "    x = abs(x)\n    return x + step()\n")
 
 
 def test_propagate_carries_only_the_change(shop):
+    assert "not a git revision" in shop.refused("propagate", "hook", "--from", "demo/5.0")
     rewrite(shop, "1.0", "hook", "import step\n", "import step  # adapted\n")
     committed(shop)
     assert "has not changed" in shop.refused("propagate", "hook", "--from", "demo/5.0")
@@ -202,6 +203,12 @@ def test_a_teammate_reuses_a_committed_resolution(resolved, tmp_path):
     git(tmp_path, "clone", "-q", committed(resolved).root, "teammate")
     assert "a remembered resolution" in invoke("-C", tmp_path / "teammate", "refresh", "demo", "--to", "2.0").output
     assert "sum([x] * LIMIT)" in (tmp_path / "teammate/diffs/demo/2.0/p.patch").read_text()
+
+
+def test_a_resolution_where_the_first_release_kept_them_still_counts(resolved):
+    (resolved.root / "resolutions").rename(resolved.root / ".forkq/resolutions")
+    assert "a remembered resolution" in resolved.run("refresh", "demo", "--to", "2.0")
+    assert "Forgot 1 resolution" in resolved.run("refresh", "--forget")
 
 
 def test_an_edit_to_one_file_does_not_forget_the_resolution_of_another(resolved):

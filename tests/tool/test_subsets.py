@@ -152,6 +152,9 @@ NEEDS = {
     "calls its function": (HELPER, ("return count", "return count + helper()")),
     "uses its local": (("    count = box.size()\n", "    extra = 2\n    count = box.size()\n"), ("return count", "return count + extra")),
     "calls its method": (("        return 1\n", "        return 1\n\n    def weight(self):\n        return 2\n"), ("return count", "return count + box.weight()")),
+    "uses its import": (("A = 1\n", "import os\n\nA = 1\n"), ("return count", "return count + len(os.sep)")),
+    "renames what it stops using": (("count = box.size()", "count = 1"), ("def size(self)", "def volume(self)")),
+    "removes the rest of a block": (("        return 1\n", "        print()\n        return 1\n"), ("        return 1\n", "")),
     "passes its parameter": (("def size(self)", "def size(self, unit=1)"), ("box.size()", "box.size(2)")),
 }  # fmt: skip
 
@@ -171,6 +174,29 @@ def test_a_patch_inside_a_function_whose_header_another_rewords_is_independent(u
     body = ("    count = box.size()\n", "    assert box\n    count = box.size()\n")
     stack_up(user, header=("def total(box: Box):", "def total(box: Box, unit=1):"), body=body)
     assert built(user, "--only", "body") == edited(body)
+
+
+def test_a_patch_that_continues_a_list_needs_the_one_that_added_the_comma(user):
+    before = 'NAMES = [\n    "a"\n]\n'
+    comma = before.replace('"a"', '"a",')
+    user.pin(files=FILES | {PATH: before}).change("comma", comma, before)
+    user.change("more", comma.replace("]", '    "b",\n]'), comma)
+    assert "needs comma.patch" in user.refused("wheels", "--only", "more")
+
+
+def test_an_adapter_that_uses_what_another_patch_adds_needs_it(user):
+    stack_up(user, base=HELPER).kernel("adapter.py", "from demo.core import helper\n")
+    user.add("hook", diff("demo/__init__.py", "", "from demo.forkq_kernels import adapter\n"))
+    assert "hook.patch: kernels/adapter.py:1: needs base.patch" in user.refused("wheels", "--without", "base")
+
+
+def test_renames_and_modes_follow_the_selection(three):
+    rename = "diff --git a/demo/core.py b/demo/b.py\nrename from demo/core.py\nrename to demo/b.py\n"
+    three.add("mode", "diff --git a/demo/core.py b/demo/core.py\nold mode 100644\nnew mode 100755\n")
+    three.add("rename", rename)
+    with zipfile.ZipFile(three.build("1.0", "--only", "second", "--only", "rename")) as wheel:
+        assert wheel.read("demo/b.py").decode() == edited(SECOND) and PATH not in wheel.namelist()
+        assert not wheel.getinfo("demo/b.py").external_attr >> 16 & 0o100
 
 
 def test_files_that_a_patch_creates_and_requires_headers_are_needs(three):

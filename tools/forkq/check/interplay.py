@@ -29,8 +29,8 @@ _COMMON = {*keyword.kwlist, "self", "cls", "__init__"}
 class _Names:
     """Those in one patch's changed lines of one file, whose whole text is *source*.
 
-    What it binds matters in that file. What it *exports* matters everywhere, its *variables* (imports too) where the
-    module is named, and the classes whose bases it changes where they are named.
+    What it binds matters in the *functions* that it changes. What it exports matters everywhere, its *variables*
+    (imports too) where the module is named, and the *classes* whose bases it changes where they are named.
     """
 
     patch: str
@@ -42,14 +42,16 @@ class _Names:
     exported: set[str] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)
     classes: set[str] = field(default_factory=set)
-    scopes: set[str] = field(default_factory=set)
+    functions: set[str] = field(default_factory=set)
+    scopes: set[str] = field(default_factory=set)  # the innermost function or class of each line
 
     def matter_to(self, other: "_Names", words: set[str]) -> bool:
         """Whether *words* of *other* may mean something that this patch defines."""
+        same_file = self.path == other.path
         return (
             not self.exported.isdisjoint(words)
-            or (self.path == other.path and not self.bound.isdisjoint(words))
-            or (not self.variables.isdisjoint(words) and encode(_module(self.path)) in other.source)
+            or (same_file and not self.functions.isdisjoint(other.functions) and not self.bound.isdisjoint(words))
+            or (not self.variables.isdisjoint(words) and (same_file or encode(_module(self.path)) in other.source))
             or any(encode(name) in other.source for name in self.classes)
         )
 
@@ -143,11 +145,12 @@ def _note(names: _Names, lines: Sequence[str], index: int) -> None:
         bound = words
     else:
         bound = {word for groups in _TARGETS.findall(line) for word in _WORD.findall(" ".join(groups))}
+    names.functions |= {match[2] for match in (*scopes, defined) if match and match[1] == "def"}
     names.bound |= bound | (words if defined else set())
     names.exported |= set(_ATTRIBUTE.findall(line))
     if imported and "*" in imported[1]:
-        names.classes.add(_module(names.path))
-        names.bound |= set(_WORD.findall(decode(names.source)))
+        bound = set(_WORD.findall(decode(names.source)))
+        names.bound |= bound
     if in_signature:
         names.exported |= {scope[2] for scope in scopes[: 2 if scopes[0][2] == "__init__" else 1]}
     elif not scopes and not defined:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from forkq.base.errors import ForkqError
-from forkq.base.tree import Changes, Tree, changes_of, write_file
+from forkq.base.tree import Changes, Tree, changes_of, parents, write_file
 from forkq.outputs.checkout import runnable_files
 from forkq.queue.apply import Stack
 
@@ -37,6 +37,9 @@ def bisect(stack: Stack, kernels: Tree, command: Sequence[str], announce: Callab
     names = [step.name for step in stack.steps]
     if not names:
         raise ForkqError(f"{stack.upstream.pin.name} has no patches to bisect", "Name another series or selection.")
+    package = stack.upstream.pin.package
+    if Path(package, "__init__.py").exists():
+        announce(f"warning: `python -c` and `python -m` import the {package}/ in this folder, not the patched copy")
     result = Bisection()
     with tempfile.TemporaryDirectory(prefix="forkq-") as scratch:
         announce(f"Unpacking {stack.upstream.pin.name} into {scratch}")
@@ -97,12 +100,14 @@ class _Copy:
             wanted |= changes_of(step.edits)
         files = {path: upstream.tree.get(path) for path in self._shown} | wanted
         files = {path: file for path, file in files.items() if file != self._shown.get(path, upstream.tree.get(path))}
-        for place in (self._folder / path for path in files):
+        for path in files:
+            place = self._folder / path
             # Python would take the bytecode of a file of the same size that was written in the same second.
             shutil.rmtree(place.with_name("__pycache__"), ignore_errors=True)
             if place.is_file():
                 place.unlink()
-            for folder in place.parents:  # an empty folder would still import, as a namespace package
+            # An empty folder would still import, as a namespace package.
+            for folder in (self._folder / parent for parent in parents(path)):
                 if folder.is_dir() and not any(folder.iterdir()):
                     folder.rmdir()
         for path, file in files.items():

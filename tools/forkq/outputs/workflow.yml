@@ -46,6 +46,7 @@ jobs:
       - name: Try the latest upstream releases
         if: github.event_name != 'pull_request'
         run: |
+          shopt -s nullglob
           status=0
           for folder in series/*/; do
             {

@@ -12,7 +12,7 @@ from forkq.queue.apply import Stack, apply_patches
 from forkq.upstream.fetch import open_upstream
 
 
-def commit_of(queue: Queue, revision: str) -> str:
+def _commit_of(queue: Queue, revision: str) -> str:
     if commit := Repository(queue.root).resolve(revision):
         return commit
     raise ForkqError(
@@ -24,13 +24,13 @@ def commit_of(queue: Queue, revision: str) -> str:
 def changed_since(queue: Queue, revision: str) -> set[str]:
     """The paths in the queue that differ from *revision*, new files that git does not track included."""
     git = Repository(queue.root)
-    differing = git.run("diff", "--name-only", "--no-renames", "--relative", "-z", commit_of(queue, revision), "--")
+    differing = git.run("diff", "--name-only", "--no-renames", "--relative", "-z", _commit_of(queue, revision), "--")
     return {*decode(differing).split("\0")[:-1], *git.untracked()}
 
 
 def series_at(series: Series, revision: str) -> tuple[Stack | None, dict[str, File]]:
     """The series and the kernels at *revision*. If it did not exist yet, its upstream's newest series then."""
-    git, commit = Repository(series.queue.root), commit_of(series.queue, revision)
+    git, commit = Repository(series.queue.root), _commit_of(series.queue, revision)
     folder = series.folder.parent.name
     files = git.files(commit, [f"series/{folder}", f"diffs/{folder}", "kernels"])
     with tempfile.TemporaryDirectory(prefix="forkq-") as scratch:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from forkq.base.errors import ForkqError
+from forkq.base.git import Repository
 from forkq.base.text import encode, split_lines
 from forkq.base.tree import Edit, Overlay, changes_of
 from forkq.merge.lines import merge_lines
@@ -14,7 +15,7 @@ from forkq.patch import Patch, edits_between, write_patch
 from forkq.patch.reader import read_patch
 from forkq.queue import Queue, Series, Writes
 from forkq.queue.apply import Stack, Step, respell
-from forkq.queue.revisions import commit_of, series_at
+from forkq.queue.revisions import series_at
 from forkq.queue.selection import listed_name
 from forkq.refresh import saving, stops
 from forkq.refresh.carry import Carrier
@@ -38,7 +39,10 @@ def propagate(
     if not names:
         hint = f"Carry the whole patch with `forkq refresh {source.name} --to VERSION --patch {name}`."
         raise ForkqError(f"no other series of {source.name.upstream} has {name}", hint)
-    state = _state_for(queue, str(source.name), name, commit_of(queue, since), names)
+    if not (commit := Repository(queue.root).resolve(since)):
+        hint = "Keep the queue in git, and name a commit from before the change with --since."
+        raise ForkqError(f"{since!r} is not a git revision of {queue.root}", hint)
+    state = _state_for(queue, str(source.name), name, commit, names)
     if not dry_run:
         stops.discard(queue)
     return propagate_pending(queue, state, dry_run=dry_run)
