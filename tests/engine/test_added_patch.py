@@ -30,9 +30,11 @@ def engine(pytestconfig, tmp_path):
 
 def test_the_added_int8_head_generates_on_an_untied_model(engine, tmp_path):
     arguments = {"model": tiny_llama.save(tmp_path / "model", tiny_llama.weights())}
-    cases = engine.run_cases({on: ("int8_lm_head:decode", {"VLLM_INT8_LM_HEAD": on}, arguments) for on in "01"})
+    decoding = {on: ("int8_lm_head:decode", {"VLLM_INT8_LM_HEAD": on}, arguments) for on in "01"}
+    cases = engine.run_cases(decoding | {"readers": ("added_patch:head_readers", {}, {})})
     plain, int8 = cases["0"].value, cases["1"].value
     assert plain["heads"][0]["int8"] is None and int8["heads"][0]["int8"] and int8["heads"][0]["weight_bytes"] == 0
     ours, theirs = int8["prompt_logits"].float(), plain["prompt_logits"].float()
     assert 0 < torch.dist(ours, theirs) < 0.02 * theirs.norm()
     assert int8["tokens"] == plain["tokens"]
+    assert cases["readers"].value == ["vllm.model_executor.models.gemma4_mtp", "vllm.models.inkling"]

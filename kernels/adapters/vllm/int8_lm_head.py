@@ -28,6 +28,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from ... import int8_head
 from .int8_head_methods import ExactInt8HeadMethod, Int8HeadMethod, KeptInt8HeadMethod
+from .int8_head_readers import reads_head_weight
 
 logger = init_logger(__name__)
 
@@ -37,8 +38,8 @@ class WeightUsers:
     """What else uses the head's unquantized weight in one release of vLLM. The patch supplies it."""
 
     readers: tuple[str, ...]  # the prefixes of the model modules that read it after loading
-    reason_to_keep: Callable[[nn.Module, VllmConfig], str | None] = lambda model, config: None
-    traces_loaders: Callable[[nn.Module], bool] = lambda model: False  # then the stock loader must stay in place
+    # A direct reload writes into the weight, and traces its loader, which must therefore stay in place.
+    reloads_directly: Callable[[nn.Module], bool] = lambda model: getattr(envs, "VLLM_RELOAD_MODE", None) == "direct"
 
 
 @contextmanager
@@ -165,7 +166,7 @@ def _quantize(
         method = KeptInt8HeadMethod(weight) if reason else Int8HeadMethod(weight)
     if not isinstance(method, KeptInt8HeadMethod):
         method.free(sharers)
-    elif not users.traces_loaders(owner):
+    elif not users.reloads_directly(owner):
         method.follow_loader()
     for layer in sharers:
         layer.quant_method = method
@@ -193,10 +194,16 @@ def _real_rows(head: VocabParallelEmbedding, owner: nn.Module) -> int:
 def _reason_to_keep(models: list[nn.Module], config: VllmConfig, users: WeightUsers) -> str | None:
     for module in (module for model in models for module in model.modules()):
         for cls in type(module).__mro__:
-            if f"{cls.__module__}.".startswith(users.readers):
+            if f"{cls.__module__}.".startswith(users.readers) or reads_head_weight(cls.__module__):
                 return f"{cls.__name__} reads it"
             if "compute_logits" in vars(cls) and not cls.__module__.startswith("vllm."):
                 return f"{cls.__name__} is not vLLM's own model and may read it"
     if config.weight_transfer_config is not None:
         return "weight transfers may write parts of it"
-    return users.reason_to_keep(models[0], config)
+    if users.reloads_directly(models[0]):
+        return "direct reloads write into it"
+    if getattr(config.speculative_config, "draft_lm_head_quantization", None):
+        return "the drafter's quantized copy is derived from it"
+    if getattr(config.model_config, "sleep_preserve_parameter_names", None):
+        return "sleep mode may preserve it instead of reloading it"
+    return None
