@@ -278,6 +278,22 @@ def test_a_commented_out_patch_is_disabled(three):
     assert "not listed in the series" in three.refused("check")
 
 
+def test_a_subset_is_placed_by_its_lines_where_a_search_would_find_a_twin(user):
+    block = "a\nb\nc\nd\ne\nf\ng\n"
+    user.pin(files=FILES | {"demo/t.txt": block * 3})
+    user.add(
+        "top",
+        "--- a/demo/t.txt\n+++ b/demo/t.txt\n@@ -1,3 +1,10 @@\n"
+        + "".join(f"+{c}\n" for c in "abcdefg")
+        + " a\n b\n c\n",
+    )
+    user.add("mark", "--- a/demo/t.txt\n+++ b/demo/t.txt\n@@ -15,7 +15,7 @@\n a\n b\n c\n-d\n+D\n e\n f\n g\n")
+    disable(user, "top")
+    assert user.result("demo/t.txt") == block + block.replace("d", "D") + block
+    user.run("refresh", "demo/1.0", status=None)
+    assert user.result("demo/t.txt") == block + block.replace("d", "D") + block
+
+
 def test_a_disabled_patch_need_not_apply(three):
     three.add("rotten", diff(PATH, "gone\n", "new\n"))
     three.add("garbage", b"not a patch")

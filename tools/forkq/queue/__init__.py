@@ -21,7 +21,7 @@ from forkq.base.tree import File, FolderTree, git_mode, is_litter
 from forkq.patch import Patch
 from forkq.patch.reader import read_patch
 from forkq.queue.apply import Stack, Step, respell
-from forkq.queue.disabled import interleaved, stack_up
+from forkq.queue.disabled import interleaved, require_reads_as, stack_up
 from forkq.queue.history import History
 from forkq.queue.seriesfile import Entry, SeriesFile
 from forkq.upstream import Upstream
@@ -177,7 +177,7 @@ class Series:
 
     @property
     def _files(self) -> set[str]:
-        paths = (path for path in self.patch_folder.rglob("*") if not path.is_dir())
+        paths = (path for path in self.patch_folder.rglob("*") if {".patch", ".diff"}.intersection(path.suffixes))
         return {path.relative_to(self.patch_folder).as_posix() for path in paths}
 
     @cached_property
@@ -231,7 +231,9 @@ class Series:
 
     def stacked(self, upstream: Upstream, patches: Sequence[Patch], selected: Collection[str] | None = None) -> Stack:
         """The enabled *patches* and the disabled ones, as they are numbered. Only the *selected* ones must apply."""
-        by_name = {patch.name: patch for patch in (*patches, *self.disabled_patches()) if patch.files}
+        by_name = {
+            patch.name: patch for patch in (*patches, *(patch for patch in self.disabled_patches() if patch.files))
+        }
         ordered = [by_name[entry.name] for entry in self.entries if entry.name in by_name]
         omitted = by_name.keys() - set(self.listing.names if selected is None else selected)
         return stack_up(upstream, ordered, self.disabled, omitted)
@@ -272,19 +274,22 @@ class Series:
         enabled = Stack(upstream)
         unchanged = {step.name: step for step in self.applied().steps} if set(names) - texts.keys() else {}
         for name in names:
-            old = unchanged.get(name)
-            enabled.push_text(
-                name,
-                respell(old.patch, old.patch.preamble, enabled, old.edits)
-                if old and name not in texts
-                else texts[name],
-            )
+            if name in texts:
+                enabled.push_text(name, texts[name])
+            else:
+                old = unchanged[name]
+                enabled.push_text(name, respell(old.patch, old.patch.preamble, enabled, old.edits))
+        kept = {patch.name: patch for patch in self.disabled_patches() if patch.files}
+        order = [entry.name for entry in SeriesFile.parse(self.listing.rewritten(names, names)).with_disabled(kept)]
         # A line with -R or -pN would no longer fit its patch, if that were written anew.
         steps = {step.name: step for step in (*enabled.steps, *disabled) if step.patch.plain}
-        order = SeriesFile.parse(self.listing.rewritten(names, bare=names)).with_disabled(steps)
-        earlier = [*self.read()[0], *self.disabled_patches()]
-        together = interleaved(enabled, [steps[entry.name] for entry in order], earlier)
-        return together or {step.name: step.patch.text for step in enabled.steps}
+        earlier = [*self.read()[0], *kept.values()]
+        stored = interleaved(enabled, [steps[name] for name in order if name in steps], earlier)
+        stored = stored or {step.name: step.patch.text for step in enabled.steps}
+        if left_out := kept.keys() - stored.keys():
+            patches = [kept[name] if name in left_out else read_patch(name, encode(stored[name])) for name in order]
+            require_reads_as(enabled, patches, list(kept))
+        return stored
 
     def exact_writes(self, names: Sequence[str], texts: Mapping[str, str], like: "Series | None" = None) -> Writes:
         """As ``writes``, for *texts* that are numbered as they should be stored. Comments come from *like*, or stay."""

@@ -8,7 +8,7 @@ left out of the numbering.
 from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations, islice
 
-from forkq.base.errors import failures
+from forkq.base.errors import ForkqError, failures
 from forkq.base.tree import Changes, Edit, File, changes_of
 from forkq.patch import Patch, edits_between
 from forkq.patch.diff import compare
@@ -58,13 +58,27 @@ def interleaved(enabled: Stack, steps: Sequence[Step], earlier: Sequence[Patch])
             return None
         texts[step.name] = respell(old.get(step.name), step.patch.preamble, stack, edits)
         stack.push_text(step.name, texts[step.name])
+    return texts if _holds(stack, enabled) else None
+
+
+def require_reads_as(enabled: Stack, patches: Sequence[Patch], disabled: Collection[str]) -> None:
+    """Refuse to store *patches* whose hunks would fit look-alike code once a disabled one's lines are counted."""
+    if not _holds(stack_up(enabled.upstream, patches, disabled, disabled), enabled):
+        raise ForkqError(
+            f"the line numbers would be ambiguous beside the disabled {', '.join(disabled)}",
+            "Remove their lines from the series and move them out of diffs/, or enable them.",
+        )
+
+
+def _holds(stack: Stack, enabled: Stack) -> bool:
+    """Whether leaving the other patches out of *stack* gives *enabled*."""
     if failures(stack.problems):
-        return None
+        return False
     names, history = {step.name for step in enabled.steps}, History(stack)
     if any(history.needs[name].keys() - names for name in names):
-        return None
+        return False
     pairs = zip(history.subset(names).steps, enabled.steps, strict=True)
-    return texts if all(changes_of(one.edits) == changes_of(other.edits) for one, other in pairs) else None
+    return all(changes_of(one.edits) == changes_of(other.edits) for one, other in pairs)
 
 
 def _rebased(step: Step, old: Patch | None, stack: Stack) -> list[Edit] | None:

@@ -140,7 +140,7 @@ def add(
 
 
 def _sources(target: Series, texts: Sequence[str], origin: Queue) -> list[Series]:
-    """The series that have all the patches, the nearest release first. Of two as near, the older one."""
+    """The series that have all the patches, the nearest release first."""
     ours = [series for series in origin.all_series() if series.name.upstream == target.name.upstream]
     known = {name for series in ours for name in series.listing.names}
     for text in texts:

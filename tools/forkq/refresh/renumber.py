@@ -43,7 +43,8 @@ def renumber(series: Series, *, dry_run: bool = False) -> Report:
     texts = {patch.name: patch.text for patch in carrier.patches if patch.text}
     changed = [patch.name for patch in patches if texts.get(patch.name) != patch.text]
     if not dry_run:
-        series.queue.commit(series.exact_writes(list(texts), texts))
+        stored = series.interleaving(upstream, list(texts), texts, disabled=()) if series.disabled else texts
+        series.queue.commit(series.exact_writes(list(texts), stored))
     verb = "Would renumber" if dry_run else "Renumbered"
     notes = [f"{verb} {', '.join(changed)}." if changed else "Every hunk has its right numbers already."]
     return Report(series.name, series.name, carrier.patches, notes)
