@@ -329,13 +329,13 @@ UNCERTAIN = {
         function("narrow(x, size)"),
         function("if len(x) != size:", "    narrow(x, size)"),
         function("narrow(x, self.loaded)"),
-        True,
+        False,
     ),
     "a copy of the call that upstream extended": (
         function("self.attend(query, key, value)"),
         function("if x:", "    self.attend(query, key, value, mine=1)", "else:", "    self.attend(query, key, value)"),
         function("self.attend(query, key, value, scale=2)"),
-        True,
+        False,
     ),
     "wrapped by both, differently": (
         function("g(x)"),
@@ -620,6 +620,17 @@ def test_a_proposed_entry_keeps_its_side_of_one_that_upstream_edited():
         function(f"with {items}:", "    z()") for items in ("a(1), b()", "m(), a(1), b()", "a(2)", "m(), a(2)")
     )
     assert texts(carry(base, mine, theirs).proposal) == {PATH: expected}
+
+
+def test_a_proposed_operand_keeps_upstreams_layout():
+    base, mine, theirs = (f"y = a and {more}(b or c)  # why\n" for more in ("", "m and ", "t  and "))
+    assert texts(carry(base, mine, theirs).proposal) == {PATH: "y = a and t and m  and (b or c)  # why\n"}
+
+
+def test_upstreams_own_way_to_set_an_attribute_is_proposed_in_place_of_the_patchs():
+    base, theirs = function("a(x)", "z(x)"), function("a(x)", "if not x.end:", "    x.end = x.last", "z(x)")
+    mine = function("a(x)", "last = x.last", "if last and not x.end:", "    x.end = last", "z(x)")
+    assert texts(carry(base, mine, theirs).proposal) == {PATH: theirs}
 
 
 def test_an_alias_goes_below_its_target():

@@ -17,7 +17,8 @@ class Effects:
     """Of statements as they run: defining a function does not run its body. Names are dotted, as in ``self.a.b``."""
 
     reads: set[str]
-    writes: set[str]
+    stores: set[str]  # by assignment
+    writes: set[str]  # those, and what a call may change
     calls: bool  # for their effect alone
     leaves: bool  # by return, yield, break or continue
     registers: set[object]  # the function, if each statement calls one with a name, as `parser.add_argument("--x")`
@@ -30,6 +31,7 @@ class Effects:
         calls = [value.value if isinstance(value, ast.Await) else value for value in values]
         calls = [c for c in calls if isinstance(c, ast.Call) and not _HARMLESS.fullmatch(_dotted(c.func))]
         changed = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)]
+        stores = set(map(_dotted, changed))
         changed += (
             part for call in calls for part in (getattr(vars(call)["func"], "value", call), *vars(call)["args"])
         )
@@ -43,6 +45,7 @@ class Effects:
         keys = [identity(item) for item in items]
         return cls(
             set(map(_dotted, used)) - {""},
+            stores,
             {*map(_dotted, changed), *bound} - {""},
             bool(calls),
             leaves or bool(exits.difference(*map(ast.walk, loops))),

@@ -103,8 +103,8 @@ def with_entries(node: ast.AST, field: str, entries: Sequence[Sequence[ast.AST]]
 class EntryEditor:
     """Gathers splices of *theirs* that add entries of *mine* and remove others, in upstream's layout."""
 
-    def __init__(self, mine: Source, theirs: Source) -> None:
-        self.mine, self.theirs = mine, theirs
+    def __init__(self, mine: Source, theirs: Source, *, cautious: bool) -> None:
+        self.mine, self.theirs, self.cautious = mine, theirs, cautious
         self.splices: list[Splice] = []
         self.separator = ", "
 
@@ -116,6 +116,8 @@ class EntryEditor:
 
     def add(self, entry: Entry, before: Entry | None, kept: Sequence[Entry], holder: ast.AST) -> None:
         text, positional = self.theirs.text, holder.args if isinstance(holder, ast.Call) else []
+        if before and self.cautious and kept.index(before):  # in case the next one is in brackets of its own
+            before, kept = None, kept[: kept.index(before)]
         beside = before or (kept[-1] if kept else Entry(positional[-1:]) if positional else None)
         if isinstance(entry.nodes[0], ast.comprehension) or not (beside or isinstance(holder, ast.expr)):
             return

@@ -29,11 +29,10 @@ _COMPANIONS = {"keys": "values", "kwonlyargs": "kw_defaults"}
 class ExpressionMerge:
     """`merge` gives the merged syntax tree. *splices* mostly make it of upstream's text; the caller checks that."""
 
-    def __init__(self, mine: Source, theirs: Source, *, parentheses: bool = False) -> None:
-        self.editor = EntryEditor(mine, theirs)
+    def __init__(self, mine: Source, theirs: Source, *, cautious: bool = False) -> None:
+        self.editor = EntryEditor(mine, theirs, cautious=cautious)
         self.splices = self.editor.splices
         self.doubts: list[str] = []
-        self._parentheses = parentheses
 
     def merge(self, base: Any, mine: Any, theirs: Any, *, is_set: bool = False) -> Any:
         old, my, their = map(shape, (base, mine, theirs))
@@ -52,7 +51,7 @@ class ExpressionMerge:
         return result
 
     def _put(self, node: ast.AST, text: str) -> None:
-        text = f"({text})" if self._parentheses and isinstance(node, ast.expr) else text
+        text = f"({text})" if self.editor.cautious and isinstance(node, ast.expr) else text
         self.splices.append(Splice(self.editor.theirs, *self.editor.theirs.span(node), text))
 
     def _wrapped(self, base: ast.AST, mine: ast.AST, theirs: ast.AST) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from forkq.merge.effects import Effects
 from forkq.merge.imports import imports_of
 from forkq.merge.layout import with_keyword
 from forkq.merge.matching import identity
@@ -67,8 +68,10 @@ def _refuse_a_second_copy(op: Replace, gap: Gap) -> None:
         raise Superseded("upstream added the same lines elsewhere")
     fresh = [item for item in gap.items if item not in gap.found.values()]
     ours = set(map(identity, op.new)) - set(map(identity, op.block.children))
-    if (rivals := [item for item in fresh if identity(item) in ours]) and any(
-        likeness(op.new, side) >= OWN_FORM for side in (fresh, rivals)
+    rivals = [item for item in fresh if identity(item) in ours]
+    attributes = {name for name in Effects.of(op.new).stores & Effects.of(fresh).stores if "." in name}
+    if (attributes and likeness(op.new, fresh) >= OWN_FORM / 2) or (
+        rivals and any(likeness(op.new, side) >= OWN_FORM for side in (fresh, rivals))
     ):
         raise Superseded("upstream seems to have taken the patch's lines in its own form")
 

@@ -36,8 +36,10 @@ def follow_moves(plan: Plan, op: Replace, carry: Callable[[Plan, Operation], Non
         others = (item for item in inside if copy not in item.lineage() and item not in copy.lineage())
         around = sum((item.words for item in op.new), Counter[str]()) - copy.words
         stale = (old.words - found.words).keys() & around.keys() or identity(old) in map(identity, others)
-        if not found.means(old) and (stale or copy not in inside):
-            plan.now.doubts.append("upstream changed a statement that the patch moves or builds on")
+        if stale and not found.means(old):
+            raise Clash("upstream changed a statement that the patch's lines around it repeat or rely on")
+        if copy not in inside and not found.means(old):
+            plan.now.doubts.append("upstream changed a statement that the patch moves")
         elif found.parent is not plan.locator.find(op.block):
             plan.now.doubts.append("both sides moved the same code, or put it under new blocks")
 

@@ -91,7 +91,7 @@ def _layouts(
 ) -> Iterator[str]:
     """Texts that may spell *expected*; first those that keep most of the two layouts."""
     yield from ["".join(by_lines)] if by_lines else ()
-    cautious = ExpressionMerge(new.source, found.source, parentheses=True)
+    cautious = ExpressionMerge(new.source, found.source, cautious=True)
     cautious.merge(old.head, new.head, found.head)
     for attempt in (merge, cautious):
         with suppress(Clash):
