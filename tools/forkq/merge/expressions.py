@@ -89,6 +89,8 @@ class ExpressionMerge:
             {lead.get(f, f) for f in theirs._fields if shape(getattr(base, f)) != shape(getattr(side, f))}
             for side in (mine, theirs)
         )
+        if isinstance(theirs, ast.IfExp) and ("test" in ours) != ("test" in upstream):
+            raise Clash("one side changed a test, and the other what it chooses from")
         if ("func" in ours) != ("func" in upstream):
             self.doubts.append("one side calls something else, and the other changed the arguments")
         elif upstream and ours != upstream and not isinstance(theirs, INDEPENDENT_PARTS):
@@ -119,6 +121,9 @@ class ExpressionMerge:
             raise Clash("one side removed an entry that the other changed")
         if removed & theirs_removed and (added or theirs_added - my.keys()):
             raise Clash("both sides removed an entry, and not in the same way")
+        shared = (my.keys() & their.keys()) - old.keys()
+        if shared and not by_name and [key for key in my if key in their] != [key for key in their if key in my]:
+            raise Clash("upstream added the same entry in another position")
         by_name = by_name or _is_table(theirs, old, my, their)
         reshaped = ((added or removed) and list(old) != list(their)) or (edited and list(old) != list(their))
         if not by_name and (reshaped or (theirs_edited and edited != theirs_edited and not _is_signature(theirs))):
@@ -126,12 +131,9 @@ class ExpressionMerge:
                 raise Clash("both sides added to a list in which position matters")
             if added or removed or not _is_signature(theirs):
                 self.doubts.append("both sides changed a list in which position matters")
-        elif (
-            by_name
-            and isinstance(theirs, ast.Dict)
-            and any(len(s[k].nodes) == 1 for s in (my, their) for k in s.keys() - old)
-        ):
-            self.doubts += ["a new `**` entry may override the other side's"] * (_shapes(old) != _shapes(their))
+        elif isinstance(theirs, ast.Dict) and _shapes(old) != _shapes(their):
+            spread = any(len(side[key].nodes) == 1 for side in (my, their) for key in side.keys() - old)
+            self.doubts += ["a new `**` entry may override the other side's"] * spread
         result = {
             key: self._entry(old.get(key), my.get(key), entry) for key, entry in their.items() if key not in removed
         }

@@ -50,7 +50,7 @@ def carry_edit(edit: Edit, release: Release) -> Carried:
         return replace(carried, status="upstream")
     if vacated and path in tree:
         return _whole_file_conflict(replace(carried, theirs=tree[path]), "upstream now has a file of that name")
-    if theirs == before:
+    if theirs == before and (source == edit.source or not (after and path.endswith(".py"))):
         return replace(carried, status="clean" if source == edit.source else "merged", changes=vacated | {path: after})
     if after is None or (theirs is None and edit.path != edit.source):
         if after is None and theirs is None and not (before and release.has_parts_of(edit.source, before)):
@@ -59,24 +59,20 @@ def carry_edit(edit: Edit, release: Release) -> Carried:
     if theirs and theirs.binary:
         return _whole_file_conflict(carried, "upstream's file is binary now")
     if before is None:
-        return _added_by_both(carried, after, theirs or after)
+        return _added_by_both(carried, after, theirs or after, release)
     resolution = _resolve(carried, source or path, before, after, release)
     carried = replace(carried, rules=resolution.rules, reasons=resolution.reasons)
     changes, proposal = (_placed(carried, source, files) for files in (resolution.files, resolution.proposal))
     if resolution.reasons:
         merge = _conflicts(resolution.settled, after, changes.get(path) or theirs, path)
-        return replace(
-            carried, changes=changes, merge=merge, proposal=None if resolution.proposal is None else proposal
-        )
+        proposed = None if resolution.proposal is None else proposal
+        return replace(carried, changes=changes, merge=merge, proposal=proposed)
     if all(tree.get(name) == file for name, file in changes.items()):
         return replace(carried, status="upstream", rules=[])
     changes = {name: file for name, file in changes.items() if tree.get(name) != file}
     by_lines = merge_lines(before.lines, after.lines, theirs.lines if theirs else [])
-    if (
-        not theirs
-        or by_lines.conflicts
-        or changes != _placed(carried, source, {source or path: File.of(by_lines.lines())})
-    ):
+    plain = _placed(carried, source, {source or path: File.of(by_lines.lines())})
+    if not theirs or by_lines.conflicts or changes != plain:
         return replace(carried, path=path if path in changes else min(changes), status="resolved", changes=changes)
     fits = all(placement.occurrences(theirs.lines, hunk) for hunk in make_hunks(before.lines, after.lines))
     status = "clean" if fits and source == edit.source and not by_lines.absorbed else "merged"
@@ -90,11 +86,12 @@ def _placed(carried: Carried, source: str | None, files: dict[str, File] | None)
     if not (before and after and theirs and source):
         return changes | {carried.path: None}
     data = (changes.pop(source, None) or theirs).data
+    if b"\r\n" in before.data + theirs.data and theirs.data.count(b"\r\n") in (0, theirs.data.count(b"\n")):
+        data = re.sub(rb"\r?\n", b"\r\n" if b"\r\n" in theirs.data else b"\n", data)
     ends = [file.data.endswith(b"\n") or not file.data for file in (before, after, theirs)]
     data = data if (ends[1] if ends[0] != ends[1] else ends[2]) else data.removesuffix(b"\n")
-    return (
-        changes | {source: None} | {carried.path: File(data, after.mode if before.mode != after.mode else theirs.mode)}
-    )
+    mode = after.mode if before.mode != after.mode else theirs.mode
+    return changes | {source: None} | {carried.path: File(data, mode)}
 
 
 def _resolve(carried: Carried, path: str, before: File, after: File, release: Release) -> Resolution:
@@ -111,7 +108,7 @@ def _resolve(carried: Carried, path: str, before: File, after: File, release: Re
         return Resolution(reasons=[(everything, "upstream removed the file")], settled=before.lines)
     merge = merge_lines(before.lines, after.lines, theirs.lines)
     result = File.of(lines) if (lines := side_by_side(merge)) is not None else None
-    faults = _violations(path, before, after, theirs, result) if result else []
+    faults = _violations(path, release, before, after, theirs, result) if result else []
     if result and all(_only_comments(path, conflict) for conflict in merge.conflicts):
         merge = Merge([result.lines])
     reasons = [(conflict.my_lines, "both sides changed these lines") for conflict in merge.conflicts]
@@ -136,9 +133,9 @@ def _only_comments(path: str, conflict: Conflict) -> bool:
     return path.endswith((".txt", ".cmake", ".toml", ".in")) and len({tuple(filter(None, side)) for side in sides}) == 1
 
 
-def _violations(path: str, *files: File) -> list[Violation]:
+def _violations(path: str, release: Release, *files: File) -> list[Violation]:
     base, mine, theirs, result = (Version(path, file) for file in files)
-    return violations(base, mine, [(theirs, result)], {}, {})
+    return violations(base, mine, [(theirs, result)], release.old, release.tree)
 
 
 def _conflicts(settled: list[str], mine: File, theirs: File | None, path: str) -> Merge:
@@ -149,21 +146,17 @@ def _conflicts(settled: list[str], mine: File, theirs: File | None, path: str) -
     files = (File.of(settled), mine, theirs)
     owners = [syntax.owners(file.data) if path.endswith(".py") else {} for file in files]
     shared = set.intersection(*(set(table.values()) for table in owners))
-    labels = [
-        [
-            f"{line}{table[n]}" if table.get(n) in shared and line.strip() else line
-            for n, line in enumerate(file.lines, 1)
-        ]
-        for file, table in zip(files, owners, strict=True)
-    ]
+    names = [{n: name for n, name in table.items() if name in shared} for table in owners]
+    numbered = ((table, enumerate(file.lines, 1)) for table, file in zip(names, files, strict=True))
+    labels = [[line + (line.strip() and table.get(n, "")) for n, line in lines] for table, lines in numbered]
     merge = merge_lines(*(file.lines for file in files), labels=labels)
     return merge if merge.conflicts else Merge([Conflict(settled, mine.lines, theirs.lines, 0)])
 
 
-def _added_by_both(carried: Carried, mine: File, theirs: File) -> Carried:
+def _added_by_both(carried: Carried, mine: File, theirs: File, release: Release) -> Carried:
     trees = [syntax.parse(file.data) if carried.path.endswith(".py") else None for file in (mine, theirs)]
-    same_program = trees[0] and shape(trees[0]) == shape(trees[1])
-    if mine.data == theirs.data or (same_program and not _violations(carried.path, File(b""), mine, theirs, theirs)):
+    alike = mine.data == theirs.data or (trees[0] and shape(trees[0]) == shape(trees[1]))
+    if alike and not _violations(carried.path, release, File(b""), mine, theirs, theirs):
         return replace(carried, status="upstream")
     proposal: Changes | None = {carried.path: theirs} if similarity(mine, theirs) >= _OWN_FORM else None
     return replace(_whole_file_conflict(carried, "the two files differ"), proposal=proposal)

@@ -68,11 +68,10 @@ def _refuse_a_second_copy(op: Replace, gap: Gap) -> None:
         raise Superseded("upstream added the same lines elsewhere")
     fresh = [item for item in gap.items if item not in gap.found.values()]
     ours = set(map(identity, op.new)) - set(map(identity, op.block.children))
-    rivals = [item for item in fresh if identity(item) in ours]
-    attributes = {name for name in Effects.of(op.new).stores & Effects.of(fresh).stores if "." in name}
-    if (attributes and likeness(op.new, fresh) >= OWN_FORM / 2) or (
-        rivals and any(likeness(op.new, side) >= OWN_FORM for side in (fresh, rivals))
-    ):
+    rivals = [item for item in fresh if identity(item) in ours and item.words.total() > 4]
+    alike = rivals and max(likeness(op.new, fresh), likeness(op.new, rivals)) >= OWN_FORM
+    attributes = any("." in name for name in Effects.of(op.new).stores & Effects.of(fresh).stores)
+    if alike or (attributes and likeness(op.new, fresh) >= OWN_FORM / 2):
         raise Superseded("upstream seems to have taken the patch's lines in its own form")
 
 

@@ -34,14 +34,17 @@ def with_comments(text: str, old: str, new: str) -> str:
             code = lines[number].rpartition(comment)[0].rstrip()
             lines[number] = code and f"{code}\n"
     for number, comment in comments(new):
-        if after[comment] <= before[comment] or present[comment] >= after[comment]:
+        if after[comment] <= before[comment]:
             continue
         anchor = next((line for line in map(skeleton, their_lines[number:]) if line), "")
         places = [i for i, line in enumerate(lines) if skeleton(line) == anchor] if len(lines) > 1 else [0]
-        if len(places) == 1 and their_lines[number].lstrip().startswith("#"):
+        alone = their_lines[number].lstrip().startswith("#")
+        if len(places) != 1 or comment in lines[places[0]] or (alone and present[comment] >= after[comment]):
+            continue
+        if alone:
             *above, line = split_lines(lines[places[0]])
             lines[places[0]] = "".join([*above, f"{indentation(line)}{comment}\n", line])
-        elif len(places) == 1:
+        else:
             lines[places[0]] = f"{lines[places[0]].rstrip()}  {comment}\n"
     return "".join(lines)
 

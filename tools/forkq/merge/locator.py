@@ -50,9 +50,8 @@ class Locator:
 
     def _pair(self, old: Item, new: Item) -> dict[Item, Item]:
         pairs = pair(old.children, new.children)
-        for run in (item for item in old.children if item.is_imports and item not in pairs):  # upstream joined two runs
-            sharing = (other for other in new.children if imports_of([other]).keys() & imports_of([run]))
-            pairs |= {run: other for other in list(sharing)[:1]}
+        runs = [[item for item in side.children if item.is_imports] for side in (old, new)]
+        pairs = {a: b for a in runs[0] for b in runs[1][::-1] if imports_of([a]).keys() & imports_of([b])} | pairs
         for a, b in ((old.children[i], new.children[i]) for i in (0, -1) if old.children and new.children):
             alike = type(a.node) is type(b.node) and (a.is_clause or (a.is_imports and b.is_imports))
             if alike and a not in pairs and b not in pairs.values():
@@ -101,7 +100,7 @@ class Locator:
                 self._guesses[item] = "upstream rewrote the statement that the patch changes"
                 return found
         if found:
-            where = found.name if found.is_definition else getattr(found.scope.node, "name", "the module")
+            where = ".".join(outer.name or "" for outer in [*found.lineage()][::-1] if outer.is_definition)
             self._guesses[item] = f"the code seems to have moved to {where} in {found.source.path}"
         return found
 
@@ -123,7 +122,8 @@ class Locator:
         owner = self.find(method.parent.scope)
         bases = {ast.unparse(base).rpartition(".")[2] for base in getattr(owner and owner.node, "bases", ())}
         inherited = [other for other in namesakes if _qualified(other)[1:2] and _qualified(other)[1] in bases]
-        return inherited or [other for other in namesakes if likeness([method], [other]) >= _RENAMED]
+        related = (o for o in namesakes if not owner or not owner.words.keys().isdisjoint(_qualified(o)[-1:]))
+        return inherited or [other for other in related if likeness([method], [other]) >= _RENAMED]
 
     def _renamed(self, item: Item) -> list[Item]:
         assert item.parent

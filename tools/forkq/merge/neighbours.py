@@ -23,14 +23,17 @@ class Gap:
         self.old, self.start, self.end = block.children, start, end
         outside = [*self.old[:start], *self.old[end:]]
         self.found = {item: other for item in outside if item not in leaving and (other := locator.nearby(item))}
+        own, near = locator.find(block), {*self.old[:start][-1:], *self.old[end : end + 1]} - leaving
+        extracted = {item: locator.find(item) for item in near} if near.isdisjoint(self.found) else {}
+        self.found |= {i: other for i, other in extracted.items() if other and other.scope is not (own and own.scope)}
         above, below = (
             next((self.found[item].parent for item in side if item in self.found), None)
             for side in (self.old[:start][::-1], self.old[end:])
         )
-        own = locator.find(block)
         if not (holder := above if above and above is below else own or above or below):
             raise Clash("upstream removed or rewrote the code around the patch's lines")
-        self.holder, self.doubts = holder, locator.doubts(block) if holder is own else []
+        self.holder = holder
+        self.doubts = [doubt for item in ([block] if holder is own else extracted) for doubt in locator.doubts(item)]
         self.anchors = [
             (-1, -1),
             *in_order(self.old, holder.children, self.found),
@@ -45,9 +48,11 @@ class Gap:
     def position(self, new: Sequence[Item]) -> int:
         """After what upstream put here, unless that is the rewritten statement below, or leaves the block."""
         siblings = self.holder.children
+        if new[0].is_docstring and not self.start:
+            return 0
         above = self.old[self.anchors[self.index - 1][0] + 1 : self.start]
         below = self.old[self.end : self.anchors[self.index][0]]
-        position = self.first if below and not above else self.last
+        position = self.first + any(i.is_docstring for i in self.items[:1]) if below and not above else self.last
         for neighbour, offset in [*((item, 0) for item in below[:1]), *((item, 1) for item in above[-1:])]:
             best = max(self.items, key=lambda item: likeness([neighbour], [item]), default=None)
             if best and likeness([neighbour], [best]) >= _REWRITTEN:
@@ -109,7 +114,7 @@ def place_by_name(locator: Locator, block: Item, index: int, holder: Item, new: 
     below = (i for item in block.children[index:] if (i := counterpart(item)) is not None and i >= position)
     limit = next(below, len(siblings))
     while position < limit and (new.is_definition or not siblings[position].is_definition):
-        if isinstance(siblings[position].node, ast.If) and "__main__" in siblings[position].code:
+        if not (holder.parent or _only_defines(siblings[position])):
             break
         position += 1
     needed = {name.partition(".")[0] for name in Effects.of([new]).reads} - {new.name}
@@ -117,6 +122,10 @@ def place_by_name(locator: Locator, block: Item, index: int, holder: Item, new: 
         binders = (i + 1 for i, item in enumerate(siblings) if name in item.code and name in _bound(item))
         position = max(position, next(binders, 0) if _bound_above(new, name) else 0)
     return position + (position < len(siblings) and siblings[position].is_docstring)
+
+
+def _only_defines(item: Item) -> bool:
+    return item.is_definition or item.is_imports or "(" not in item.code
 
 
 def _bound(item: Item) -> set[str]:

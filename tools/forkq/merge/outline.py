@@ -27,6 +27,12 @@ class Run(ast.stmt):
     body: list[ast.stmt]
 
 
+class Case(ast.stmt):
+    """A case of a `match`, as a statement with one clause."""
+
+    _fields = ("pattern", "guard", "body")
+
+
 def shape(node: object) -> Hashable:
     """What *node* means, whatever its layout, quotes and comments."""
     if isinstance(node, list):
@@ -220,7 +226,7 @@ def is_gap(line: str) -> bool:
 
 def without_blocks(node: ast.AST) -> ast.AST:
     head = copy.copy(node)
-    for field in {"body", "orelse", "handlers", "finalbody"}.intersection(node._fields):
+    for field in {"body", "orelse", "handlers", "finalbody", "cases"}.intersection(node._fields):
         setattr(head, field, [])
     return head
 
@@ -243,8 +249,17 @@ def _with_runs(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
             yield group[0]
 
 
+def _case(case: ast.match_case, lines: Sequence[str]) -> ast.stmt:
+    line = next(n for n in range(case.pattern.lineno, 0, -1) if lines[n - 1].lstrip().startswith("case"))
+    node = Case(lineno=line, col_offset=len(indentation(lines[line - 1])), end_lineno=case.body[-1].end_lineno)
+    vars(node).update(vars(case))
+    return node
+
+
 def _clauses(node: ast.AST, lines: Sequence[str]) -> list[tuple[ast.AST, list[ast.stmt]]]:
     """Each header's node and block. ``else`` and ``finally`` have no node, so ``pass`` and ``break`` stand in."""
+    if isinstance(node, ast.Match):
+        return [(node, [_case(case, lines) for case in node.cases])]
     if isinstance(node, Run) or not isinstance(body := getattr(node, "body", None), list):
         return []
     clauses: list[tuple[ast.AST, list[ast.stmt]]] = [(node, body)]

@@ -41,7 +41,8 @@ class Plan:
 
     def needs_no_merge(self, old: Item, new: Item) -> bool:
         """Upstream left the statement alone, or made just the patch's change."""
-        return (found := self.locator.find(old)) is not None and (is_untouched(old, found) or found.means(new))
+        found = self.locator.find(old)
+        return found is not None and (is_untouched(old, found) or (found.means(new) and "#" not in new.code))
 
     def target(self, item: Item) -> Item:
         if not (found := self.locator.find(item)):

@@ -1,7 +1,7 @@
 """The merge of one Python file: plan it, make it, and hold the result to the postcondition."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from forkq.base import syntax
@@ -81,11 +81,9 @@ def _carry(plan: Plan, op: Operation) -> None:
             (replace if op.old else define if goes_by_name(op.block, op.new) else insert)(plan, op)
 
 
-def _rules(outcomes: Iterable[Outcome]) -> list[str]:
-    rules = (
-        rule for outcome in outcomes for rule in (*["moved to another file"] * len(outcome.elsewhere), *outcome.rules)
-    )
-    return list(dict.fromkeys(rules))
+def _rules(outcomes: Sequence[Outcome]) -> list[str]:
+    moved = ["moved to another file"] * any(outcome.elsewhere for outcome in outcomes)
+    return list(dict.fromkeys(moved + [rule for outcome in outcomes for rule in outcome.rules]))
 
 
 def _with_only(plan: Plan, outcomes: Sequence[Outcome]) -> File:
@@ -107,7 +105,7 @@ def _blamed(plan: Plan, fault: Violation) -> list[Outcome]:
 
 def _make(plan: Plan, outcomes: Sequence[Outcome]) -> tuple[dict[str, File], list[Violation]]:
     """The files that *outcomes* make of upstream's, and what is wrong with them."""
-    invalid = [Violation("the two sides' edits do not add up to valid Python", "", fatal=True)]
+    invalid = [Violation("the patch's edits cannot all be made in upstream's code", "", fatal=True)]
     splices = [splice for outcome in outcomes for splice in outcome.splices]
     mine = plan.mine if len(outcomes) == len(plan.outcomes) else Source.read(plan.mine.path, _with_only(plan, outcomes))
     merged = []

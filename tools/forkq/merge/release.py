@@ -74,12 +74,12 @@ class Release:
         """Name to the changed files that define it. Reading them is slow, so it waits until code has moved."""
         index: dict[bytes, list[str]] = {}
         pattern = re.compile(rb"\n(?: *(?:async def|def|class) (\w+)|(\w+)(?::[^=\n]+)? = )")
-        for path in self._changed_python():
+        for path in self.changed_python():
             for name in {function or variable for function, variable in pattern.findall(b"\n" + self.tree[path].data)}:
                 index.setdefault(name, []).append(path)
         return index
 
-    def _changed_python(self) -> Iterator[str]:
+    def changed_python(self) -> Iterator[str]:
         return (path for path in self.tree if path.endswith(".py") and path not in self._unchanged)
 
     def newly_defining(self, name: str, besides: str) -> list[str]:
@@ -87,12 +87,6 @@ class Release:
         pattern = re.compile(rb"\n(?: *(?:async def|def|class) %s\b|%s(?::[^=\n]+)? = )" % (encode(name), encode(name)))
         paths = (path for path in self._definitions.get(encode(name), ()) if path != besides and path in self.tree)
         return [path for path in paths if path not in self.old or not pattern.search(b"\n" + self.old[path].data)]
-
-    def newly_holding(self, text: str) -> list[str]:
-        """The Python files that have *text* more often in this release than in the old one."""
-        data = encode(text)
-        counts = ((path, self.tree[path].data.count(data)) for path in self._changed_python())
-        return [path for path, n in counts if n and (path not in self.old or n > self.old[path].data.count(data))]
 
     def has_parts_of(self, path: str, file: File) -> bool:
         """Whether another file newly defines one of the functions or classes of the old *path*."""

@@ -93,9 +93,6 @@ def _removed_by_both(plan: Plan, op: Replace, gone: Sequence[Item]) -> None:
         fresh = (
             o for o in scope.walk(into_definitions=False) if not (o.children or o.is_imports or o.skeleton in known)
         )
-        longest = max(map(str.strip, item.code.split("\n")), key=len)
-        if len(longest) > 20 and plan.release.newly_holding(longest):
-            raise Clash("upstream moved the code that the patch removes")
         if any(isinstance(scope.node, syntax.Function) or item.words.keys() & other.words for other in fresh):
             raise Superseded("upstream removed the same code, but may have rewritten it")
         plan.now.rules.append("already upstream")

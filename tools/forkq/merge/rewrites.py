@@ -12,7 +12,7 @@ from forkq.merge.expressions import ExpressionMerge
 from forkq.merge.imports import edit_imports, imports_of
 from forkq.merge.layout import gap_of, merge_gap, reindent, with_comments, with_keyword
 from forkq.merge.lines import merge_lines, side_by_side
-from forkq.merge.outline import Clash, Item, shape, without_blocks
+from forkq.merge.outline import Clash, Item, shape, skeleton, without_blocks
 from forkq.merge.plan import Plan, Superseded, is_untouched
 
 
@@ -48,7 +48,13 @@ def reimport(plan: Plan, old: Item, new: Item | None) -> None:
     if moved := next((name.binds for name in removed if name not in present and name.binds in theirs), None):
         raise Clash(f"upstream now imports {moved} from elsewhere")
     if taken := next((name.binds for name in added if name.binds in theirs), None):
-        raise Superseded(f"upstream now imports its own {taken}")
+        raise Clash(f"upstream now imports its own {taken}")
+    orders = [
+        [*dict.fromkeys(n.module or n.name for n in side if n in before and n in after and n in present)]
+        for side in (before, after, present)
+    ]
+    if orders[1] not in (orders[0], orders[2]) and not (found and is_untouched(old, found)):
+        plan.now.doubts.append("the patch reorders imports that upstream changed, and the proposal does not")
     if added and not found and block.parent:
         raise Clash("upstream removed the imports that the patch adds to")
     splices = edit_imports(block, found, added, removed, list(after))
@@ -68,14 +74,20 @@ def _rewritten(plan: Plan, old: Item, new: Item, found: Item) -> str:
     base, mine, theirs = (_as(reindent(item.head_code, item.indent, found.indent), found) for item in (old, new, found))
     if base == theirs or mine == theirs:
         return mine
+    by_lines = side_by_side(merge_lines(*map(split_lines, (base, mine, theirs))))
+    lines_give = _parsed(text := "".join(by_lines or ()), found)
     if shape(new.head) in (shape(old.head), shape(found.head)):
+        if shape(lines_give) == shape(found.head):
+            return text
+        if shape(new.head) == shape(old.head) and skeleton(mine) not in (skeleton(base), skeleton(theirs)):
+            raise Superseded("upstream changed the statement that the patch spells differently")
         return with_comments(theirs, base, mine)
     if shape(old.head) == shape(found.head):
         return with_comments(mine, base, theirs)
-    by_lines = side_by_side(merge_lines(*map(split_lines, (base, mine, theirs))))
-    if old.is_docstring and new.is_docstring and found.is_docstring:
-        if by_lines and _parsed(text := "".join(by_lines), found):
-            return text
+    if lines_give and (old.is_docstring or base.rstrip().endswith(('"""', "'''"))):
+        plan.now.doubts += ["both sides changed the same string"] * (not old.is_docstring)
+        return text
+    if old.is_docstring:
         raise Superseded("both sides changed the docstring")
     merge = ExpressionMerge(new.source, found.source)
     expected = merge.merge(old.head, new.head, found.head)

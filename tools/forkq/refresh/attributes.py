@@ -1,37 +1,70 @@
-"""Attributes that a whole release has lost. A type checker misses them on objects whose type it does not know."""
+"""Members that a release has lost or gained under the patch's lines, where a type checker does not look."""
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from forkq.base import syntax
 from forkq.base.text import encode
 from forkq.base.tree import Edit
 from forkq.check.soundness import IGNORE, Finding
-from forkq.check.soundness.modules import Modules
+from forkq.check.soundness.modules import Modules, Symbol
 from forkq.refresh.calls import added_lines, nodes_on
 
 
-def lost_attributes(edits: Sequence[Edit], result: Modules, old: Modules) -> Iterator[Finding]:
-    """Those that *edits* read, that the *old* patched tree defined, and that nothing in the *result* defines."""
+def lost_attributes(edits: Sequence[Edit], result: Modules, old: Modules, new: Modules) -> Iterator[Finding]:
+    """Those that *edits* read or set, that the *old* release defined, and of which the *new* one knows nothing."""
     for edit in edits:
         text = "".join(edit.before.lines) if edit.before else ""
         for node, _, _ in nodes_on(result, edit.path, added_lines(edit)):
-            if not isinstance(node, ast.Attribute) or not isinstance(node.ctx, ast.Load) or f".{node.attr}" in text:
+            if not isinstance(node, ast.Attribute) or re.search(rf"\.{node.attr}\b", text):
                 continue
-            line = result.tree[edit.path].lines[(node.end_lineno or 1) - 1]
-            if IGNORE not in line and not _is_known(result, node.attr, edits) and _is_defined(old, node.attr):
+            name, number, is_set = encode(node.attr), node.end_lineno or 1, isinstance(node.ctx, ast.Store)
+            definition = rb"(def|class) %s\b|(\n *|self\.)%s *(: |=[^=]|,.* = )" % (name, name)
+            line = result.tree[edit.path].lines[number - 1]
+            if IGNORE in line or _has(new, name, rb"[.\"']%s\b|%s" % (name, definition)):
+                continue
+            own = (
+                ast.unparse(node.value) == "self"
+                if is_set
+                else _has(result, name, rb"\.%s *=[^=]|%s" % (name, definition))
+            )
+            if not own and _has(old, name, definition):
                 message = f"nothing in this release has an attribute {node.attr} any more"
-                yield Finding("member", node.attr, edit.path, node.end_lineno or 1, message, line, certain=False)
+                yield Finding("member", node.attr, edit.path, number, message, line, certain=False)
 
 
-def _is_known(modules: Modules, name: str, edits: Sequence[Edit]) -> bool:
-    """Whether upstream's own files still mention it, as they do another library's attributes, or a patch sets it."""
-    word, patched = encode(name), {edit.path for edit in edits}
-    mentioned = any(word in data for path, data in modules.sources.items() if path not in patched)
-    return mentioned or _is_defined(modules, name)
+def _has(modules: Modules, name: bytes, pattern: bytes) -> bool:
+    return any(name in data and re.search(pattern, data) for data in modules.sources.values())
 
 
-def _is_defined(modules: Modules, name: str) -> bool:
-    word = encode(name)
-    pattern = re.compile(rb"(def|class) %s\b|[\n .]%s *(: |=[^=]|,.* = )|[\"']%s[\"']" % (word, word, word))
-    return any(word in data and pattern.search(data) for data in modules.sources.values())
+def changed_overrides(
+    edits: Sequence[Edit], result: Modules, old: Modules, sources: Mapping[str, str]
+) -> Iterator[Finding]:
+    """Methods that *edits* add, and that override one of a base class in only one of *result* and the *old* tree."""
+    for edit in edits:
+        lines, source = added_lines(edit), sources.get(edit.path, edit.path)
+        for node, parent, _ in nodes_on(result, edit.path, lines):
+            if not (isinstance(node, syntax.Function) and isinstance(parent, ast.ClassDef) and node.lineno in lines):
+                continue
+            line, before = result.tree[edit.path].lines[node.lineno - 1], old.member(old.name_of(source), parent.name)
+            if node.name.startswith("__") or IGNORE in line or not isinstance(before, Symbol):
+                continue
+            was, now = _inherits(old, before, node.name), _inherits(result, Symbol(edit.path, parent), node.name)
+            if was is not None and now is not None and was != now:
+                change = "now overrides a new method" if now else "no longer overrides a method"
+                message = f"{parent.name}.{node.name} {change} of a base class"
+                yield Finding("override", node.name, edit.path, node.lineno, message, line, certain=False)
+
+
+def _inherits(modules: Modules, owner: Symbol, name: str, depth: int = 0) -> bool | None:
+    """Whether a base class in this package has *name*; None if a base of this package cannot be found."""
+    answers: list[bool | None] = []
+    for base in getattr(owner.node, "bases", ()):
+        word = re.split(r"\W", ast.unparse(base))[0]
+        symbol = modules.member(modules.name_of(owner.path), word)
+        if isinstance(symbol, Symbol) and depth < 20:
+            answers.append(name in syntax.bindings(symbol.node) or _inherits(modules, symbol, name, depth + 1))
+        elif isinstance(symbol, str):
+            answers.append(None)
+    return True if any(answers) else None if None in answers else False

@@ -13,8 +13,10 @@ from typing import NamedTuple
 from forkq.base import syntax
 from forkq.base.text import encode
 from forkq.base.tree import Edit, File
+from forkq.check.postcondition.members import returned
 from forkq.check.soundness import IGNORE, Finding
 from forkq.check.soundness.modules import Modules, Symbol
+from forkq.check.soundness.references import check_references
 from forkq.check.soundness.signatures import method_of
 from forkq.patch.diff import compare
 
@@ -23,12 +25,14 @@ class Signature(NamedTuple):
     path: str
     positional: list[str]
     is_async: bool
+    returns: set[int]  # the sizes of the tuples
 
 
 class Call(NamedTuple):
     node: ast.Call
     owner: ast.ClassDef | None
     awaited: bool
+    unpacked: int  # into how many names
 
     @property
     def text(self) -> str:
@@ -47,15 +51,23 @@ def changed_calls(
             known = {call.text for call in _calls_of(old, sources.get(path, path), {name})}
             calls = [call for call in _calls_of(result, path, {name}) if call.text not in known]
             yield from _compared(calls, result, path, upstream, path)
+            lines = {call.node.lineno for call in calls if IGNORE not in result.tree[path].lines[call.node.lineno - 1]}
+            stock = {f.subject for f in check_references(upstream, path, lines)} if path in upstream.tree else set()
+            misfits = (f for f in check_references(result, path, lines) if f.kind == "call" and f.subject not in stock)
+            yield from misfits if path not in {edit.path for edit in edits} else ()
 
 
 def _reordered(edit: Edit) -> Iterator[str]:
-    """The functions and classes of which the patches change more than the last positions."""
+    """The functions and classes whose old calls may not do any more."""
     modules = [syntax.parse(file.data) if file else None for file in (edit.before, edit.after)]
     before, after = (dict(syntax.definitions(module)) if module else {} for module in modules)
     for name in before.keys() & after.keys():
         old, new = _positional(before[name]), _positional(after[name])
-        if new[: len(old)] != old or type(before[name]) is not type(after[name]):
+        if (
+            new[: len(old)] != old
+            or _required(before[name]) != _required(after[name])
+            or type(before[name]) is not type(after[name])
+        ):
             yield name.removesuffix(".__init__").rpartition(".")[2]
 
 
@@ -78,6 +90,8 @@ def _compared(calls: list[Call], result: Modules, path: str, author: Modules, so
 def _change(call: Call, awaited: bool, then: Signature, now: Signature) -> str | None:
     if awaited == then.is_async and call.awaited != now.is_async:
         return "it is a coroutine now, and is not awaited" if now.is_async else "it is awaited, but is no coroutine"
+    if call.unpacked in then.returns - {0} and now.returns and call.unpacked not in now.returns:
+        return f"it no longer returns {call.unpacked} values"
     for number, (argument, old, new) in enumerate(
         zip(call.node.args, then.positional, now.positional, strict=False), 1
     ):
@@ -109,7 +123,12 @@ def nodes_on(modules: Modules, path: str, lines: set[int]) -> Iterator[tuple[ast
 
 def _calls(modules: Modules, path: str, lines: set[int]) -> list[Call]:
     nodes = nodes_on(modules, path, lines)
-    return [Call(node, owner, isinstance(up, ast.Await)) for node, up, owner in nodes if isinstance(node, ast.Call)]
+    calls = ((node, parent, owner) for node, parent, owner in nodes if isinstance(node, ast.Call))
+    return [Call(node, owner, isinstance(parent, ast.Await), _unpacked(parent)) for node, parent, owner in calls]
+
+
+def _unpacked(parent: ast.AST) -> int:
+    return len(getattr(parent.targets[0], "elts", ())) if isinstance(parent, ast.Assign) else 0
 
 
 def _calls_of(modules: Modules, path: str, names: set[str]) -> list[Call]:
@@ -125,10 +144,9 @@ def _signature(modules: Modules, path: str, call: Call) -> Signature | None:
         symbol = modules.member(symbol, name) if isinstance(symbol, str) and name.isidentifier() else None
     if isinstance(symbol, Symbol):
         init = method_of(modules, symbol, "__init__") if isinstance(symbol.node, ast.ClassDef) else None
-        positional = [p.arg for p in (*init.parameters.posonlyargs, *init.parameters.args)][1:] if init else None
-        return Signature(
-            symbol.path, positional or _positional(symbol.node), isinstance(symbol.node, ast.AsyncFunctionDef)
-        )
+        names = [p.arg for p in (*init.parameters.posonlyargs, *init.parameters.args)][1:] if init else []
+        signature = _of(symbol.path, symbol.node)
+        return signature._replace(positional=names or signature.positional)
     if not isinstance(function, ast.Attribute):
         return None
     receiver = ast.unparse(function.value)
@@ -140,7 +158,7 @@ def _signature(modules: Modules, path: str, call: Call) -> Signature | None:
     if len(places) != 1 or not (module := modules.parsed(places[0][0])):
         return None
     node = next((node for _, node in syntax.definitions(module) if node.lineno == places[0][1]), None)
-    return Signature(places[0][0], _positional(node), isinstance(node, ast.AsyncFunctionDef)) if node else None
+    return _of(places[0][0], node) if node else None
 
 
 def _methods(modules: Modules, name: str) -> list[tuple[str, int]]:
@@ -157,6 +175,16 @@ def _method_index(modules: Modules) -> dict[bytes, list[str]]:
         for name in re.findall(rb" def (\w+)\(", data):
             index[name].append(path)
     return index
+
+
+def _required(node: syntax.Definition) -> int:
+    if isinstance(node, ast.ClassDef):
+        return 0
+    return len(node.args.args) - len(node.args.defaults) + node.args.kw_defaults.count(None)
+
+
+def _of(path: str, node: syntax.Definition) -> Signature:
+    return Signature(path, _positional(node), isinstance(node, ast.AsyncFunctionDef), returned(node))
 
 
 def _positional(node: syntax.Definition) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from forkq.base import syntax
 from forkq.base.errors import Problem, count
-from forkq.base.text import decode, encode
+from forkq.base.text import encode
 from forkq.merge.files import Carried
 from forkq.merge.lines import Conflict
 from forkq.merge.release import Release
@@ -67,6 +67,11 @@ def _touch(a: range, b: range) -> bool:
     return a.start <= b.stop and b.start <= a.stop
 
 
+def _newly_holding(release: Release, text: bytes) -> list[str]:
+    paths = (path for path in release.changed_python() if text in release.tree[path].data)
+    return [path for path in paths if path not in release.old or text not in release.old[path].data]
+
+
 def _signature(lines: list[str]) -> str:
     return re.sub(r"[\s,]", "", re.split(r":\s*(#.*)?\n", "".join(lines))[0])
 
@@ -85,7 +90,7 @@ def _whereabouts(
         in_file = carried.theirs and carried.edit.before and carried.edit.before.data.count(probe) == 1
         places = [(carried.path, carried.theirs)] if in_file and carried.theirs and probe in carried.theirs.data else []
         if not places and (lost or not conflict.theirs):
-            places = [(path, release.tree[path]) for path in release.newly_holding(decode(probe))]
+            places = [(path, release.tree[path]) for path in _newly_holding(release, probe)]
         if len(places) == 1:
             path, file = places[0]
             number = file.data.count(b"\n", 0, file.data.index(probe)) + 1

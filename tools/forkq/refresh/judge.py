@@ -13,7 +13,7 @@ from forkq.merge.lines import merge_lines
 from forkq.merge.release import Release
 from forkq.patch import edits_between, write_patch
 from forkq.queue.apply import Stack
-from forkq.refresh.attributes import lost_attributes
+from forkq.refresh.attributes import changed_overrides, lost_attributes
 from forkq.refresh.calls import changed_calls
 from forkq.refresh.carried import CarriedPatch
 from forkq.refresh.mending import Mender
@@ -29,7 +29,7 @@ class Judge:
     ) -> None:
         self.old, self.new, self.kernels, self.certain_only = old, new, kernels, certain_only
         self.modules, self._old_modules = modules_of(new, kernels), modules_of(old[0], kernels)
-        self._stock = Modules(new.upstream.tree, new.upstream.pin.source_prefix, built=new.upstream.built)
+        self._old_stock, self._stock = (modules_of(Stack(stack.upstream), {}) for stack in (old[0], new))
         self._mender = Mender(self.modules, release)
         self._files: list[Carried] = []
         self._sources: dict[str, str] = {}  # the path that each changed file had in the old series
@@ -75,7 +75,8 @@ class Judge:
         if not self.certain_only:
             edits, seen = stack.edits(), {(finding.subject, finding.path, finding.line) for finding in findings}
             findings += changed_calls(edits, modules, self._old_modules, self._stock, self._sources)
-            lost = lost_attributes(edits, modules, self._old_modules)
+            findings += changed_overrides(edits, modules, self._old_modules, self._sources)
+            lost = lost_attributes(edits, modules, self._old_stock, self._stock)
             findings += (finding for finding in lost if (finding.subject, finding.path, finding.line) not in seen)
         findings = [
             f for f in dict.fromkeys(findings) if (f.certain or not self.certain_only) and not _follows_from(f, open_)

@@ -19,7 +19,9 @@ def violations(
     base: Version, mine: Version, merged: Sequence[tuple[Version, Version]], old: Tree, new: Tree
 ) -> list[Violation]:
     """*merged* holds upstream's file and the result; several if code moved. *old* and *new* are the two releases."""
-    found = changed_statements([[base], [mine], [theirs for theirs, _ in merged], [result for _, result in merged]])
+    found = changed_statements(
+        [[base], [mine], [theirs for theirs, _ in merged], [result for _, result in merged]], old, new
+    )
     for sides in ((base, mine, *pair) for pair in merged):
         if all(side.module for side in sides):
             faults = [*changed_names(sides, old, new), *clashing_members(sides)]

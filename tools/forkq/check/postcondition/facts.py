@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from forkq.base import syntax
-from forkq.base.text import decode
+from forkq.base.text import decode, indentation
 from forkq.base.tree import File
 
 Condition = frozenset[tuple[str, bool]]  # the operands of the enclosing tests, and whether each has to hold
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
-_BRACES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inl", ".hip", ".rs")
+_CODE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inl", ".hip", ".rs", ".py", ".cmake", "CMakeLists.txt")
 _NEGATED = {ast.IsNot: ast.Is, ast.NotEq: ast.Eq, ast.NotIn: ast.In, ast.GtE: ast.Lt, ast.LtE: ast.Gt}
 
 
@@ -64,12 +64,8 @@ class Version:
         """Each function is one fact, until it is expanded. In a file that is not Python, each line is one."""
         if self.module:
             yield from _facts(self.file.lines, self.module.body, "", (), in_function=False)
-        function = ""
-        for line in () if self.module else self.file.lines:
-            if self.path.endswith((*_BRACES, ".py")) and (heading := re.match(r"(?:[^\s#/*].*?)?\b(\w+) ?\(", line)):
-                function = heading[1]
-            if re.search(r"\w", line):
-                yield Fact(function if line[0].isspace() else "", [line])
+        else:
+            yield from _text_facts(self.path, self.file.lines)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +122,7 @@ class Fact:
                     visit(item)
                 tokens.append("]")
             else:
-                tokens.append("]" if value is None else repr(value))
+                tokens.extend(["]"] if value is None else repr(value).split("\\n"))
 
         if isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Constant):
             return [], str(self.node.value.value).split()
@@ -140,6 +136,18 @@ class Fact:
     @cached_property
     def parts(self) -> Counter[str]:
         return Counter(token for token in self._read[1] if token != "]")
+
+    @cached_property
+    def key(self) -> str | None:
+        """What it registers or sets by name: `add_argument("--x", …)`, `TABLE["x"] = …`, or a key of JSON or YAML."""
+        match self.node:
+            case ast.Expr(value=ast.Call(func=function, args=[ast.Constant(value=str(name)), *_])):
+                return f"{ast.unparse(function)} {name}"
+            case ast.Assign(targets=[ast.Subscript(slice=ast.Constant()) as target]):
+                return ast.unparse(target)
+            case None if found := re.match(r'"?[\w.-]+"? *(:(?!:)|=(?!=))', self.line):
+                return found[0]
+        return None
 
     @cached_property
     def names(self) -> set[str]:
@@ -167,6 +175,32 @@ def _facts(
             yield from _facts(lines, block, own, (*branches, branch) if branch else branches, in_function=in_function)
 
 
+def _text_facts(path: str, lines: Sequence[str]) -> Iterator[Fact]:
+    """Code is in a function and under tests; data is under keys or in a section. Indentation shows which."""
+    above: list[tuple[int, str, Branch | None]] = []  # the depth, the text and the test of each line that it is under
+    top = ""
+    for line in (line for line in lines if re.search(r"\w", line) and not line.lstrip().startswith(("#", "//"))):
+        depth, previous = len(indentation(line)), None
+        while above and above[-1][0] >= depth:
+            previous = above.pop()[2]
+        code = path.endswith(_CODE)
+        if heading := re.match(r"(?:\S.*?)?\b(\w+) ?\(" if code else r"\[+(.+?)\]+\s*$", line):
+            top = heading[1] if not path.endswith((".cmake", "CMakeLists.txt")) else ""
+        name = top * bool(depth) if code else "/".join([top, *(text for _, text, _ in above)])
+        yield Fact(name, [line], None, tuple(test for _, _, test in above if test))
+        above.append((depth, line.strip().rstrip("{[ "), _text_branch(line, previous) if code else None))
+    yield from (Fact("", [line]) for line in lines if line.lstrip().startswith(("#", "//")))
+
+
+def _text_branch(line: str, previous: Branch | None) -> Branch | None:
+    if not (match := re.match(r"[\s}]*(else)? ?(if\b)?(.*)", line)) or not (match[1] or match[2]):
+        return None
+    test: ast.expr = ast.Name(" ".join(re.findall(r"\w+|[<>=]+", match[3])))
+    test = ast.UnaryOp(ast.Not(), test) if len(re.findall(r"!|\bNOT\b", match[3])) % 2 else test
+    failed = [*previous.failed, *filter(None, [previous.held])] if previous and match[1] else []
+    return Branch(failed, test if match[2] else None)
+
+
 def _qualified(statement: ast.AST, part: ast.AST) -> ast.AST:
     """An imported name with the last part of its module, which a move to another folder leaves as it is."""
     if isinstance(part, ast.alias) and isinstance(statement, ast.ImportFrom):
@@ -186,11 +220,13 @@ def _blocks(node: ast.AST) -> Iterator[tuple[ast.AST, Sequence[ast.AST], Branch 
             clause = rest[0] if len(rest) == 1 and rest[0].col_offset == clause.col_offset else node.test
         yield from [(node, rest, Branch(failed, None))] if rest else ()
         return
+    if isinstance(node, ast.Try):
+        caught = [handler.type or ast.Name("BaseException") for handler in node.handlers]
+        yield from ((h, h.body, Branch(caught[:i], caught[i])) for i, h in enumerate(node.handlers))
     test = ast.Name("a loop") if hasattr(node, "iter") else getattr(node, "test", getattr(node, "pattern", None))
-    if isinstance(node, ast.ExceptHandler | syntax.Function):
-        test = getattr(node, "type", None) or ast.Name(node.name or "BaseException")
+    test = ast.Name(node.name) if isinstance(node, syntax.Function) else test
     for field in _BLOCKS:
-        if block := getattr(node, field, None):
+        if (block := getattr(node, field, None)) and not (field == "handlers" and isinstance(node, ast.Try)):
             otherwise = {
                 "orelse": Branch([test or ast.Name("raised")], None),
                 "finalbody": Branch([], ast.Name("at last")),
@@ -202,6 +238,7 @@ def _literals(test: ast.AST, holds: bool) -> Iterator[tuple[str, bool]]:
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         yield from _literals(test.operand, not holds)
     elif isinstance(test, ast.BoolOp):
+        yield from [("either", True)] if isinstance(test.op, ast.Or) == holds else ()
         yield from (literal for operand in test.values for literal in _literals(operand, holds))
     elif isinstance(test, ast.Compare) and len(test.ops) == 1 and (opposite := _NEGATED.get(type(test.ops[0]))):
         yield ast.unparse(ast.Compare(test.left, [opposite()], test.comparators)), not holds

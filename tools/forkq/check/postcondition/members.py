@@ -4,6 +4,7 @@ import ast
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from forkq.base import syntax
 from forkq.check.postcondition.facts import Version
@@ -26,7 +27,63 @@ def clashing_members(sides: Sequence[Version]) -> Iterator[tuple[str, str]]:
                 and result[stored] + shadows > mine[stored]
             ):
                 yield f"both sides brought `{stored}` into {name}", stored
-        yield from _fields(name, *nodes) if isinstance(nodes[0], ast.ClassDef) else ()
+        if isinstance(nodes[0], ast.ClassDef):
+            yield from _fields(name, *nodes)
+            continue
+        for stored in sorted(base.keys() & result.keys() - theirs.keys()):
+            if not stored.startswith("_") and not _only_imported(nodes[3], stored):
+                yield f"the patch sets `{stored}`, which upstream's {name} no longer has", stored
+        yield from _changed_values(name, nodes, texts)
+        yield from _set_too_late(name, texts, sides[3]) if name.endswith(".__init__") else ()
+
+
+def _only_imported(function: syntax.Definition, name: str) -> bool:
+    return all(isinstance(s, ast.Import | ast.ImportFrom) for s in syntax.bindings(function)[name])
+
+
+def _changed_values(name: str, nodes: Sequence[syntax.Definition], texts: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """What the patch's lines take from the function, or give back from it, is something else in upstream's."""
+    base, _, theirs, result = ([*syntax.statements(node.body)] for node in nodes)
+    added = "\n".join(line for line in texts[1].split("\n") if line.strip() not in texts[0])
+    returns = [sum(isinstance(s, ast.Return) and s.value is not None for s in side) for side in (theirs, result)]
+    if returns[1] > returns[0] and returned(nodes[0]) != returned(nodes[2]):
+        yield f"upstream changed the form of what {name} returns", "return"
+    before, after = (
+        {
+            (ast.unparse(s.value), s.targets[0].id)
+            for s in side
+            if isinstance(s, ast.Assign) and isinstance(s.targets[0], ast.Name) and isinstance(s.value, ast.Call)
+        }
+        for side in (base, theirs)
+    )
+    for (value, old), (other, new) in product(before - after, after - before):
+        if value == other and re.search(rf"(?<![\w.]){old}\b(?!=[^=])", added):
+            yield f"what was `{old}` is `{new}` in upstream's {name}", old
+
+
+def _set_too_late(name: str, texts: Sequence[str], result: Version) -> Iterator[tuple[str, str]]:
+    """Attributes that a constructor set above the patch's lines, and now sets only in a method that it calls later."""
+    methods = {
+        other.rpartition(".")[2]: result.code(node)
+        for other, node in result.definitions.items()
+        if other.rpartition(".")[0] == name.rpartition(".")[0]
+    }
+    for line in (line.strip() for line in texts[1].split("\n") if line.strip() not in texts[0]):
+        before, now = (text.partition(line)[0] for text in (texts[1], texts[3]))
+        for attribute in re.findall(r"self\.\w+\b(?! *[:=][^=])", line):
+            setting = re.compile(rf"{re.escape(attribute)}\b[^=\n]* = ")
+            setters = [method for method, code in methods.items() if setting.search(code)]
+            later = [method for method in setters if f"self.{method}(" in texts[3] and f"self.{method}(" not in now]
+            if setting.search(before) and not setting.search(now) and later and later == setters:
+                yield f"upstream now sets `{attribute}` after the patch reads it", attribute
+
+
+def returned(function: syntax.Definition) -> set[int]:
+    """The sizes of the tuples that it spells out after `return`; 0 stands for `yield`."""
+    statements = [*syntax.statements(function.body)]
+    values = [s.value for s in statements if isinstance(s, ast.Return | ast.Expr | ast.Assign)]
+    sizes = {len(s.value.elts) for s in statements if isinstance(s, ast.Return) and isinstance(s.value, ast.Tuple)}
+    return sizes | {0 for value in values if isinstance(value, ast.Yield | ast.YieldFrom)}
 
 
 def _reads(function: ast.AST, name: str) -> bool:
@@ -58,8 +115,9 @@ def _fields(name: str, *classes: syntax.Definition) -> Iterator[tuple[str, str]]
     ]
     for a, b in ((a, b) for a in ours for b in upstream):
         first, second = sorted((a, b), key=list(result).index)
-        if re.search("Enum|Flag", kind) and result[a] == result[b] and "auto(" not in str(result[a]):
-            yield f"{name}.{a} and upstream's {name}.{b} have the same value", a
+        forms = {tuple(re.findall(r"auto\(|<<|\*\*|\|", value)[:1]) for value in result.values() if value}
+        if re.search("Enum|Flag", kind) and (len(forms) > 1 or (result[a] == result[b] and forms != {("auto(",)})):
+            yield f"{name}.{a} and upstream's {name}.{b} may have the same value", a
         elif (
             re.search("dataclass|NamedTuple|Struct", kind)
             and "kw_only" not in kind

@@ -1,17 +1,21 @@
 """Whether the result has the statements and comments that it should, where it should."""
 
+import ast
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 from forkq.base.comments import comments
+from forkq.base.text import encode
+from forkq.base.tree import File, Tree
 from forkq.check.postcondition.facts import Condition, Fact, Version, Violation
 
 Sides = Sequence[Sequence[Fact]]  # of base, mine, theirs and the result
 Shift = tuple[Condition, Condition]
 
 
-def changed_statements(versions: Sequence[Sequence[Version]]) -> list[Violation]:
+def changed_statements(versions: Sequence[Sequence[Version]], old: Tree, new: Tree) -> list[Violation]:
     """*versions* are the files of base, mine, theirs and the result."""
     sides: list[dict[str, list[Fact]]] = [defaultdict(list) for _ in versions]
     for side, group in zip(sides, versions, strict=True):
@@ -25,9 +29,30 @@ def changed_statements(versions: Sequence[Sequence[Version]]) -> list[Violation]
     changed = [[[inner for fact in side[name] for inner in fact.expanded()] for side in sides] for name in names]
     found = [violation for definition in changed for violation in _in_definition(definition)]
     pooled = [[fact for definition in changed for fact in definition[side]] for side in range(4)]
+    python = versions[0][0].module is not None
     if any(v.fatal for v in found) and not any(v.fatal for v in _in_definition(pooled)):
-        found = [Violation("the edit would land in another definition", v.line) for v in found]
-    return [*found, *_comments(versions)] if versions[0][0].module else found
+        found = [Violation("the edit would land in another definition", v.line, fatal=not python) for v in found]
+    found += (violation for definition in changed for violation in _moved_away(definition, versions, old, new))
+    return [*found, *_comments(versions)] if python else found
+
+
+def _moved_away(sides: Sides, versions: Sequence[Sequence[Version]], old: Tree, new: Tree) -> Iterator[Violation]:
+    """What both sides took out of a definition, but upstream put into another one, in any file."""
+    base, mine, theirs, _ = (Counter(fact.text for fact in side) for side in sides)
+    added = [fact for fact in sides[1] if fact.text in mine - base]
+    own, suffix = {version.path for side in versions for version in side}, PurePath(versions[0][0].path).suffix
+    for fact in (fact for fact in sides[0] if fact.text in (base - mine) & (base - theirs)):
+        edited = any(2 * (fact.parts & other.parts).total() > fact.parts.total() for other in added)
+        if edited or fact.is_import or len(line := fact.line) <= 8:
+            continue
+        here = [sum(version.text.count(line) for version in versions[side]) for side in (1, 2, 3)]
+        counts = (
+            (path, new[path].data.count(encode(line))) for path in new if path.endswith(suffix) and path not in own
+        )
+        if here[2] >= here[1] > here[0] or any(
+            n and n > old.get(p, File(b"")).data.count(encode(line)) for p, n in counts
+        ):
+            yield Violation(f"upstream seems to have only moved `{line}`, which the patch removes", line, fatal=True)
 
 
 def _in_definition(sides: Sides) -> Iterator[Violation]:
@@ -66,6 +91,38 @@ def _in_definition(sides: Sides) -> Iterator[Violation]:
             yield Violation(f"both sides added `{example[text].line}`", example[text].line, fatal=True)
     yield from (Violation(f"`{example[t].line}` {message}", example[t].line) for t, message in _conditions(*conditions))
     yield from _order(sides[1], sides[3], added & wanted)
+    yield from _new_exits(sides, added & wanted)
+    keys = [Counter(fact.key for fact in side if fact.key) for side in sides]
+    for fact in (example[text] for text in added & wanted):
+        if fact.key and not keys[0][fact.key] and keys[3][fact.key] > max(keys[1][fact.key], keys[2][fact.key]):
+            yield Violation(f"both sides added `{fact.key}`", fact.line, fatal=True)
+    kept, fresh = ({part for text in side for part in example[text].parts} for side in (mine, theirs - base))
+    for fact in (example[text] for text in remaining if text not in aliases.values()):  # upstream removed it too
+        for name in sorted(part for part in fact.parts.keys() & fresh - kept if part.startswith("'"))[:1]:
+            yield Violation(f"the patch removes the use of {name}, which upstream has put elsewhere", fact.line)
+
+
+def _new_exits(sides: Sides, added: Counter[str]) -> Iterator[Violation]:
+    """A branch that used to go on to the patch's lines must not leave before them now."""
+
+    def is_exit(fact: Fact) -> bool:
+        return isinstance(fact.node, ast.Return | ast.Continue | ast.Break)
+
+    def tests(condition: Condition) -> set[tuple[str, bool]]:
+        return {literal for literal in condition if not literal[0].startswith(("nested ", "a loop", "either"))}
+
+    if not added or not (new := [fact for fact in sides[3] if is_exit(fact) and fact.text not in added]):
+        return
+    known = {test for fact in sides[1] for test, _ in fact.condition}
+    old_exits = [tests(fact.condition) for fact in sides[1] if is_exit(fact)]
+    for leaving in new:
+        guard = tests(leaving.condition)
+        if not guard or any(test not in known for test, _ in guard) or any(old and old <= guard for old in old_exits):
+            continue
+        for fact in (fact for fact in sides[3][sides[3].index(leaving) :] if fact.text in added):
+            in_reach = isinstance(leaving.node, ast.Return) or ("a loop", True) in fact.condition
+            if in_reach and not any((test, not holds) in fact.condition for test, holds in guard):
+                yield Violation(f"upstream's `{leaving.line}` would skip `{fact.line}`", fact.line)
 
 
 def _nearest(fact: Fact, others: Sequence[Fact]) -> Fact | None:
@@ -127,14 +184,22 @@ def _follows(old: Condition, new: Condition, shifts: set[Shift]) -> bool:
 def _is_mild(old: Condition, new: Condition) -> bool:
     """Whether upstream only added or dropped operands and branches, or reaches the same things by another path."""
 
-    def terms(literals: Condition) -> list[tuple[bool, set[str]]]:
-        bare = ((holds, re.sub(r"\w+(\(\))?\.(?=[A-Za-z_])", "", test)) for test, holds in literals)
-        return [(holds, set(re.findall(r"\w+|[<>=]+", test))) for holds, test in bare]
+    def terms(literals: Condition) -> list[tuple[bool, list[str]]]:
+        bare = ((holds, re.sub(r"\w+(\(\))?\.(?=[A-Za-z_])", "", test)) for test, holds in literals if test != "either")
+        return [(holds, re.findall(r"\w+|[<>=]+", test)) for holds, test in bare]
+
+    def within(short: list[str], long: list[str]) -> bool:
+        rest = iter(long)
+        return all(word in rest for word in short)
 
     gone, come = terms(old - new), terms(new - old)
     if any(test.startswith("nested ") for test, _ in old ^ new) or any((not h, t) in come for h, t in gone):
         return False
-    return not come or all(any(h == holds and (t <= test or t >= test) for h, t in come) for holds, test in gone)
+    if not gone and not come:
+        return old == new  # else `and` became `or`
+    return not come or all(
+        any(h == holds and (within(t, test) or within(test, t)) for h, t in come) for holds, test in gone
+    )
 
 
 def _order(mine: Sequence[Fact], result: Sequence[Fact], added: Counter[str]) -> Iterator[Violation]:
