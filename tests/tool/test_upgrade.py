@@ -85,3 +85,16 @@ def test_its_stopped_refresh_continues_and_its_resolutions_are_remembered(old, u
     assert user.result("demo/__init__.py", "2.0") == EXTRA + "BY_HAND = 1\n"
     assert "remembered" in user.run("refresh", "demo/1.0", "--to", "3.0")
     assert user.result(version="3.0") == "import os\n" + resolved
+
+
+def test_its_resolution_of_a_conflict_that_is_marked_more_narrowly_now(old, user):
+    base, patched, new, resolved = (f"X = {x}\nY = {y}\n" for x, y in ((1, 1), (2, 2), (3, 1), (4, 2)))
+    for version, text in (("5.0", base), ("6.0", new), ("7.0", new)):
+        make_wheel(user.wheels, version, {"demo/core.py": text})
+    old("pin", "demo/5.0")
+    user.change("p", patched, base, version="5.0")
+    old("refresh", "demo/5.0", "--to", "6.0", status=3)
+    (user.root / "checkouts/refresh/demo/core.py").write_text(resolved)
+    old("refresh", "--continue")
+    assert "remembered" in user.run("refresh", "demo/5.0", "--to", "7.0")
+    assert user.result(version="7.0") == resolved

@@ -54,16 +54,27 @@ def reuse(queue: Queue, patch: CarriedPatch, tree: Tree) -> None:
         for folder in _folders(queue):
             if _reuse(folder / f"{conflict_key(carried)}.json", carried, patch, tree):
                 break
+        else:
+            _reuse_by_lines(_folders(queue)[1], carried, patch, tree)
 
 
-def _reuse(stored: Path, carried: Carried, patch: CarriedPatch, tree: Tree) -> bool:
+def _reuse_by_lines(folder: Path, carried: Carried, patch: CarriedPatch, tree: Tree) -> None:
+    """forkq 0.1.0 marked the conflicts of a merge by lines. Its resolution holds if it was made in this very file."""
+    sides = (carried.edit.before, carried.edit.after, carried.theirs)
+    by_lines = replace(carried, merge=merge_lines(*(file.lines if file else [] for file in sides)))
+    _reuse(folder / f"{conflict_key(by_lines)}.json", carried, patch, tree, by_lines.marked)
+
+
+def _reuse(stored: Path, carried: Carried, patch: CarriedPatch, tree: Tree, shown: File | None = None) -> bool:
     try:
         entry = json.loads(stored.read_bytes())
         before, after = unpack(entry["before"]), unpack(entry["after"])
         sides = {carried.path if name == entry["path"] else name: (before[name], after[name]) for name in before}
     except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
         return False
-    current = Overlay(tree, patch.changes | {carried.path: carried.marked})
+    if shown and sides.get(carried.path, [None])[0] != shown:
+        return False
+    current = Overlay(tree, patch.changes | {carried.path: shown or carried.marked})
     changes: Changes = {}
     for path, (old, new) in sides.items():
         merge = merge_lines(*(file.lines if file else [] for file in (old, new, current.get(path))))
