@@ -47,7 +47,7 @@ def test_an_untagged_build_with_other_files_needs_the_series_named(patched, tmp_
 
 def test_a_vendor_build_that_keeps_upstreams_version(patched, site, tmp_path):
     vendor = installed(tmp_path, "1.0", VENDOR)
-    assert "--to 1.0+vendor --wheel" in patched.run("apply", "--site", vendor, status=1)
+    assert "refresh demo/1.0 --site" in patched.run("apply", "--site", vendor, status=1)
     patched.run("refresh", "demo/1.0", "--to", "1.0+vendor", "--wheel", *(tmp_path / "built").iterdir())
     assert "Applied: demo/1.0+vendor " in patched.run("apply", "--site", vendor)
     assert "Already applied: demo/1.0+vendor " in patched.run("apply", "--site", vendor)

@@ -2,12 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from forkq.base.errors import count
 from forkq.commands.common import PATH, REFUSED, Session, command, notice, problems_json, shown
+from forkq.commands.refreshing import show
 from forkq.commands.selecting import selecting
 
 if TYPE_CHECKING:
@@ -121,6 +122,8 @@ def export(session: Session, name: str | None, folder: Path | None, force: bool)
 @click.option("--drop-native", is_flag=True, help="Leave out compiled sources, build and requirement files.")
 @click.option("--site", type=PATH, metavar="DIR", help="Capture an edited installation instead of files.")
 @click.option("--overlay", type=PATH, metavar="DIR", help="Take a folder of whole replacement files.")
+@click.option("--3way", "three_way", is_flag=True, help="Merge diffs that were made against another commit.")
+@click.option("--base", metavar="VERSION", help="The release that they were made against, for --3way.")
 @click.option("--squash", is_flag=True, help="Make one patch of all the commits and files.")
 @click.option("--keep-going", is_flag=True, help="Import what can be imported, and list the rest.")
 @click.option(
@@ -143,6 +146,8 @@ def import_(
     drop_native: bool,
     site: Path | None,
     overlay: Path | None,
+    three_way: bool,
+    base: str | None,
     squash: bool,
     keep_going: bool,
     arguments: tuple[str, ...],
@@ -154,18 +159,28 @@ def import_(
     `-` reads standard input. All files are imported, or none, unless you add --keep-going. A Python or shell script,
     or a folder's run.sh, is EXECUTED, with your permissions, against a scratch copy of the series: import only
     scripts that you would run.
+
+    With --3way, a conflict stops it with status 3, as it stops `refresh`; go on with `forkq refresh --continue`.
     """
     from forkq.base import limits
     from forkq.importer import Importer
+    from forkq.importer.bases import Bases
     from forkq.importer.diffs import STANDARD_INPUT
     from forkq.importer.scripts import ScriptOptions
+    from forkq.refresh.state import State
 
     if bool(files or overlay) == bool(site):
         raise click.UsageError("Give files to import (- for standard input) or --overlay DIR; or else --site DIR.")
+    if (base and not three_way) or (three_way and (site or overlay)):
+        raise click.UsageError("--base goes with --3way, which takes neither --site nor --overlay.")
     piped = limits.read_stream(STANDARD_INPUT, sys.stdin.buffer, limits.PATCH_BYTES) if "-" in files else b""
     with session.queue.writing() as queue:
+        if three_way:
+            State.require_none(queue)
+        series = queue.series(name)
+        bases = Bases(series, base) if three_way else None
         importer = Importer(
-            queue.series(name), patch_name, drop_native=drop_native, keep_going=keep_going, squash=squash
+            series, patch_name, drop_native=drop_native, keep_going=keep_going, squash=squash, bases=bases
         )
         script = ScriptOptions(arguments, timeout, allow_partial)
         if overlay:
@@ -179,22 +194,27 @@ def import_(
                 importer.add_path(Path(file), script=script, announce=notice)
         if site:
             importer.add_site(site)
-        problems = importer.write()
+        merged = importer.merge() if importer.steps else None
+        problems = [] if merged else importer.write()
     lines: list[object] = []
     for result in importer.results:
         outcome = "the release has this change already" if result.already_upstream else "no patch was added"
         if result.patches:
-            outcome = f"imported as {', '.join(result.patches)}"
+            outcome = f"{'read' if merged else 'imported'} as {', '.join(result.patches)}"
         lines += [f"{result.source}: {outcome}", *(f"  {note}" for note in result.notes)]
     if importer.failed:
         lines += ["Not imported:", *importer.failed]
     if problems:
         lines += ["`forkq check` will report this; fix it in a checkout:", *problems]
-    data = {
+    data: dict[str, Any] = {
         "series": str(importer.series.name),
         "imported": [vars(result) for result in importer.results],
         "problems": problems_json(problems),
         "failed": problems_json(importer.failed),
     }
-    session.report(data, lines)
-    return REFUSED if importer.failed else 0
+    if merged:
+        status = show(session, [merged], dry_run=False, above=lines, **data)
+    else:
+        status = 0
+        session.report(data, lines)
+    return status or (REFUSED if importer.failed else 0)

@@ -68,6 +68,9 @@ def _selection_lines(manifest: "Manifest | None") -> list[str]:
 @_target
 @_FORCE
 @click.option("--dry-run", is_flag=True, help="Check everything and list the patched files, but write nothing.")
+@click.option(
+    "--merge", is_flag=True, help="Merge the nearest series onto whatever is installed; exit 3 on a conflict."
+)
 @selecting
 def apply(
     session: Session,
@@ -76,6 +79,7 @@ def apply(
     site: Path | None,
     force: bool,
     dry_run: bool,
+    merge: bool,
     selection: "Selection",
 ) -> None:
     """Patch an installed engine in place, all or nothing.
@@ -85,6 +89,11 @@ def apply(
     """
     from forkq.outputs.install.patching import apply_all
 
+    merger = None
+    if merge:  # the merge takes a while to import
+        from forkq.refresh.installed import merge_onto
+
+        merger = merge_onto
     with session.queue.reading() as queue:
         named = [queue.series(name)] if name and "/" in name else []
         choices = named or queue.all_series()
@@ -94,15 +103,17 @@ def apply(
             raise ForkqError(
                 f"{' or '.join(sorted(upstreams)) or 'the queue'} is not installed there", "Check --python."
             )
-        outcomes = apply_all(found, choices, named=bool(named), force=force, dry_run=dry_run, selection=selection)
+        outcomes = apply_all(
+            found, choices, named=bool(named), force=force, dry_run=dry_run, selection=selection, merge=merger
+        )
     entries, lines = [], []
     for outcome in outcomes:
         entry = _described(outcome.installation, outcome.manifest)
         files = list(outcome.manifest.files) if outcome.manifest and outcome.action != "unchanged" else []
-        entries.append(entry | {"action": outcome.action, "files": files})
+        entries.append(entry | {"action": outcome.action, "files": files, "notes": outcome.notes})
         verb = _VERBS[outcome.action][dry_run]
         lines.append(f"{verb}: {entry['series']} ({count(len(entry['patches']), 'patch')}) in {entry['location']}")
-        lines += _selection_lines(outcome.manifest)
+        lines += [*_selection_lines(outcome.manifest), *(f"  {note}" for note in outcome.notes)]
         lines += (f"  {path}" for path in files if dry_run)
     session.report({"installations": entries, "dry_run": dry_run}, lines)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from forkq.commands.common import Session, command, shown
+from forkq.commands.common import PATH, Session, command, shown
 
 
 @command("init", "forkq init --bundled")
@@ -31,6 +31,7 @@ def init(session: Session, bundled: bool, ci: bool) -> None:
 @command("pin", "forkq pin vllm/0.35.0\nforkq pin vllm/0.23.0+vendor --wheel vendor/vllm-0.23.0+vendor-*.whl")
 @click.argument("name", metavar="SERIES")
 @click.option("--wheel", "wheels", multiple=True, metavar="FILE|URL", help="Pin this wheel; repeat for each platform.")
+@click.option("--site", type=PATH, metavar="DIR", help="Pin the installation in this site-packages folder.")
 @click.option("--sdist", is_flag=True, help="Pin the release's sdist, to patch compiled sources.")
 @click.option("--git", metavar="URL", help="Pin a commit of this repository, to patch compiled sources.")
 @click.option("--rev", metavar="REV", help="The commit, tag or branch for --git.")
@@ -42,6 +43,7 @@ def pin(
     session: Session,
     name: str,
     wheels: tuple[str, ...],
+    site: Path | None,
     sdist: bool,
     git: str | None,
     rev: str | None,
@@ -53,18 +55,27 @@ def pin(
     """Start a series on an upstream release.
 
     SERIES is <upstream>/<version>, or <upstream>/latest. By default the release's official wheels are pinned, for
-    every platform, through your pip settings.
+    every platform, through your pip settings. With --site, <upstream> alone means the installed version.
     """
+    from forkq.outputs.install.packing import pack_site
     from forkq.queue.pinning import Origin, make_pin, name_to_pin, start_series
     from forkq.upstream.metadata import parse_overrides
+    from forkq.upstream.pin import DISTRIBUTION
 
-    if bool(wheels) + sdist + bool(git) > 1:
-        raise click.UsageError("--wheel, --sdist and --git exclude each other.")
+    if bool(wheels) + bool(site) + sdist + bool(git) > 1:
+        raise click.UsageError("--wheel, --site, --sdist and --git exclude each other.")
     if bool(git) != bool(rev):
         raise click.UsageError("--git and --rev go together.")
     dependencies = parse_overrides(overrides)
     with session.queue.writing() as queue:
-        made = make_pin(name_to_pin(name), Origin(wheels, sdist, git, rev), queue.root, package, prefix)
+        if site and DISTRIBUTION.fullmatch(name):
+            release, packed = pack_site(queue, site, name, None, package)
+        elif site:
+            release = name_to_pin(name)
+            release, packed = pack_site(queue, site, release.upstream, str(release.version), package)
+        else:
+            release, packed = name_to_pin(name), None
+        made = make_pin(release, Origin(wheels, sdist, git, rev, packed), queue.root, package, prefix)
         series = start_series(queue, replace(made, overrides=dependencies), replacing=replacing)
         lines = [f"Pinned {series.name}:", *(f"  {artifact.filename}" for artifact in series.pin.artifacts)]
         step = f"Next: `forkq checkout {series.name}` to write patches, or `forkq import {series.name} FILE`."

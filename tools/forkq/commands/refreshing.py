@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from forkq.base.errors import count
-from forkq.commands.common import CONFLICT, REFUSED, Session, command, problems_json, shown
+from forkq.commands.common import CONFLICT, PATH, REFUSED, Session, command, problems_json, shown
 
 if TYPE_CHECKING:
     from forkq.refresh.carry import CarriedPatch
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 @click.argument("more", metavar="", nargs=-1)
 @click.option("--to", "version", metavar="VERSION", help="The release to carry it to, older or newer, or `latest`.")
 @click.option("--wheel", "wheels", multiple=True, metavar="FILE|URL", help="Pin this wheel of that release.")
+@click.option("--site", type=PATH, metavar="DIR", help="Carry it to the installation in this site-packages folder.")
 @click.option("--rev", metavar="REV", help="That release's commit, for a git pin.  [default: vVERSION]")
 @click.option(
     "--patch", "only", multiple=True, metavar="NAME...", help="Carry only these, also into an existing series."
@@ -36,6 +38,7 @@ def refresh(
     more: tuple[str, ...],
     version: str | None,
     wheels: tuple[str, ...],
+    site: Path | None,
     rev: str | None,
     only: tuple[str, ...],
     dry_run: bool,
@@ -51,15 +54,18 @@ def refresh(
     Without --to, renumber its hunks in place. A patch that conflicts or comes out broken stops the refresh with status
     3, in a git checkout.
     """
+    from forkq.outputs.install.packing import pack_site
     from forkq.refresh import memory, resuming, run
     from forkq.refresh.renumber import renumber
 
     actions = (continuing or accept) + skip + abort + forget + status
-    if actions > 1 or (actions and (version or wheels or rev or only or dry_run)):
+    if actions > 1 or (actions and (version or wheels or site or rev or only or dry_run)):
         raise click.UsageError("--continue, --skip, --abort, --status and --forget each stand alone.")
     if not actions and not name:
         raise click.UsageError("Give a SERIES, or --continue, --skip or --abort.")
-    if (not version and (wheels or rev or only)) or (more and not only):
+    if site and (wheels or rev):
+        raise click.UsageError("--site, --wheel and --rev exclude each other.")
+    if (not (version or site) and (wheels or rev or only)) or (more and not only):
         raise click.UsageError("Name the release with --to VERSION.")
     with session.queue.reading() if dry_run or status else session.queue.writing() as queue:
         if status:
@@ -76,6 +82,10 @@ def refresh(
             return 0
         if actions or not name:
             reports = resuming.resume(queue, skip=skip, accept=accept)
+        elif site:
+            series = queue.series(name)
+            target, packed = pack_site(queue, site, series.name.upstream, version, series.pin.package)
+            reports = [run.start(series, str(target.version), packed=packed, only=only + more, dry_run=dry_run)]
         elif version:
             reports = [
                 run.start(queue.series(name), version, wheels=wheels, rev=rev, only=only + more, dry_run=dry_run)
@@ -85,12 +95,16 @@ def refresh(
     return show(session, reports, dry_run=dry_run)
 
 
-def show(session: Session, reports: Sequence["Report"], *, dry_run: bool, **more: Any) -> int:
+def show(
+    session: Session, reports: Sequence["Report"], *, dry_run: bool, above: Sequence[object] = (), **more: Any
+) -> int:
     """Print *reports*, one for each series, and give the exit status. The JSON is the last one's, with *more*."""
     last = reports[-1]
     if last.command == "propagate":
         more["series"] = list(map(_as_json, reports))
-    session.report(_as_json(last) | more, (line for report in reports for line in _as_lines(report, dry_run)))
+    session.report(
+        _as_json(last) | more, [*above, *(line for report in reports for line in _as_lines(report, dry_run))]
+    )
     if not any(report.needs_a_person for report in reports):
         return 0
     return REFUSED if last.source == last.target and last.command == "refresh" else CONFLICT
@@ -145,7 +159,7 @@ def _as_json(report: "Report") -> dict[str, Any]:
 
 
 def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
-    if report.command != "refresh":
+    if report.command not in ("refresh", "import"):
         yield f"From {report.source} to {report.target}:"
     names = [patch.name for patch in report.patches]
     reached = names.index(report.stopped_at) + 1 if report.stopped_at else len(names)

@@ -8,8 +8,10 @@ from pathlib import Path, PurePath
 
 from forkq.base import limits
 from forkq.base.errors import ForkqError, Problem
+from forkq.base.tree import changes_of
 from forkq.check.soundness import problems_of
 from forkq.importer.applying import AlreadyUpstream
+from forkq.importer.bases import Bases
 from forkq.importer.diffs import read_diffs
 from forkq.importer.draft import Draft
 from forkq.importer.overlay import capture_overlay
@@ -17,10 +19,14 @@ from forkq.importer.scripts import ScriptOptions, is_script, run_script
 from forkq.importer.site import capture_site
 from forkq.importer.transport import to_text
 from forkq.importer.urls import fetch_change
-from forkq.patch import edits_between, write_patch
+from forkq.patch import Patch, edits_between, write_patch
 from forkq.patch.header import Header
 from forkq.queue import Series, patch_name
 from forkq.queue.manifest import sha256
+from forkq.refresh import stops
+from forkq.refresh.backporting import Backport
+from forkq.refresh.rebuilt import RebuiltStep
+from forkq.refresh.run import Report, carry, run
 from forkq.upstream.pin import without_credentials
 
 
@@ -38,6 +44,7 @@ class Importer:
     """Gathers patches on top of a series, and writes all of them or none.
 
     With *keep_going*, the problems of an input or a commit that fails go to ``failed``, and the others are written.
+    With *bases*, ``stack`` holds each patch on its own base, and ``merge`` takes the place of ``write``.
     """
 
     def __init__(
@@ -48,12 +55,14 @@ class Importer:
         drop_native: bool = False,
         keep_going: bool = False,
         squash: bool = False,
+        bases: Bases | None = None,
     ) -> None:
-        self.series = series
+        self.series, self.bases = series, bases
         self.drop_native, self.keep_going, self.squash = drop_native, keep_going, squash
         self.stack = series.applied()
         self.name = _chosen_name(name, series) if name is not None else None
         self.texts: dict[str, str] = {}
+        self.steps: list[RebuiltStep] = []  # for ``merge``
         self.taken = {*series.listing.names, *(path.name for path in series.patch_folder.glob("*"))}
         self.results: list[Imported] = []
         self.failed: list[Problem] = []
@@ -113,11 +122,13 @@ class Importer:
 
     def _diffs(self, result: Imported, text: str) -> Iterator[Draft]:
         failed = self.failed if self.keep_going else None
-        return read_diffs(result.source, text, result.notes, self.stack, drop_native=self.drop_native, failed=failed)
+        return read_diffs(
+            result.source, text, result.notes, self.stack, drop_native=self.drop_native, failed=failed, bases=self.bases
+        )
 
     def _add(self, result: Imported, drafts: Iterable[Draft]) -> None:
         for draft in drafts:
-            if not draft.edits:
+            if not (draft.edits or draft.unplaced):
                 raise ForkqError(f"{result.source} changes nothing", "Check that it is the right file.")
             if self.name and self.texts and not self.squash:
                 hint = "Leave --name out, or add --squash."
@@ -130,7 +141,11 @@ class Importer:
             if not header.author and not header.field("Origin"):
                 header = replace(header, fields=(("Origin", f"other, {PurePath(result.source).name}"), *header.fields))
             self.texts[name] = write_patch(str(header), draft.edits)
-            self.stack.push_text(name, self.texts[name])
+            if self.bases:
+                self.steps.append(RebuiltStep(Patch(name, "", str(header), ()), draft.edits, [], draft.unplaced))
+                self.stack.tree.changes.update(changes_of(draft.edits))
+            else:
+                self.stack.push_text(name, self.texts[name])
             self.taken.add(name)
             result.patches.append(name)
 
@@ -144,6 +159,18 @@ class Importer:
         problems = problems_of(self.stack, self.series.queue.kernels())
         self.series.queue.commit(self.series.writes([*self.series.listing.names, *self.texts], self.texts))
         return [problem for problem in problems if problem.patch in self.texts]
+
+    def merge(self) -> Report:
+        """Merge the patches into the series, or stop at the first that needs a person."""
+        release = self.bases and self.bases.release
+        headers = [step.patch.header for step in self.steps]
+        squashed = str(_joined(headers)) if self.squash and len(headers) > 1 else None
+        job = Backport.of(self.series, self.steps, release.pin if release else None, squashed)
+        carrier = carry(job)
+        if all(patch.status == "upstream" for patch in carrier.patches if patch.name in self.texts):
+            raise AlreadyUpstream(", ".join(result.source for result in self.results if result.patches), self.stack)
+        stops.discard(self.series.queue)
+        return run(job, carrier)
 
     def _explain_nothing(self) -> None:
         notes = "; ".join(note for result in self.results for note in result.notes)

@@ -23,7 +23,7 @@ class DoesNotApply(ForkqError):
 
 
 @dataclass
-class _Trial:
+class Trial:
     """*distance* adds up how far hunks moved, and how many could fit only because they lack context."""
 
     stack: Stack
@@ -33,7 +33,7 @@ class _Trial:
 def apply_diffs(parsed: Parsed, files: Sequence[FileDiff], stack: Stack, notes: list[str]) -> list[Edit]:
     """What *files*, the selected diffs of *parsed*, do to *stack*."""
     patch = replace(parsed.patch, files=tuple(files))
-    trial = _try(parsed, files, stack, notes)
+    trial = try_diffs(parsed, files, stack, notes)
     failed = failures(trial.stack.problems)
     twins = (step for step in stack.steps if _substance(step.patch) == _substance(patch))
     if _is_present(patch, stack) and (twin := next(twins, None)):
@@ -45,7 +45,9 @@ def apply_diffs(parsed: Parsed, files: Sequence[FileDiff], stack: Stack, notes: 
         if undone and (failed or undone.distance < trial.distance) and _is_present(patch, stack):
             raise AlreadyUpstream(patch.name, stack)
     if failed:
-        hint = f"forkq {UNSIGNED}. If they are the ends of wrapped lines, join them." if UNSIGNED in notes else None
+        hint = "If it was made against another commit, add --3way to merge it."
+        if UNSIGNED in notes:
+            hint = f"forkq {UNSIGNED}. If they are the ends of wrapped lines, join them."
         raise DoesNotApply(f"{patch.name} does not apply to {stack.upstream.pin.name}", hint, failed)
     return trial.stack.edits()
 
@@ -56,17 +58,18 @@ def unapplied(parsed: Parsed, files: Sequence[FileDiff], stack: Stack) -> Stack 
     return trial.stack if trial else None
 
 
-def _undo(parsed: Parsed, files: Sequence[FileDiff], stack: Stack) -> _Trial | None:
+def _undo(parsed: Parsed, files: Sequence[FileDiff], stack: Stack) -> Trial | None:
     edited = [hunk for diff in files if diff.new for hunk in diff.hunks]
     if not edited or not all(hunk.new for hunk in edited) or any(diff.copy for diff in files):
         return None  # nothing in the files could prove it
     backwards = [diff.reversed() for diff in reversed(files)]
-    trial = _try(replace(parsed, shortfall=(0, 0)), backwards, stack, [])
+    trial = try_diffs(replace(parsed, shortfall=(0, 0)), backwards, stack, [])
     return None if failures(trial.stack.problems) else trial
 
 
-def _try(parsed: Parsed, files: Sequence[FileDiff], stack: Stack, notes: list[str]) -> _Trial:
-    trial = _Trial(stack.branch())
+def try_diffs(parsed: Parsed, files: Sequence[FileDiff], stack: Stack, notes: list[str]) -> Trial:
+    """*files* on a branch of *stack*. Its problems say which hunks have no certain place."""
+    trial = Trial(stack.branch())
     for diff in files:  # one at a time: a file may come twice
         before = trial.stack.tree.get(diff.old or "")
         lines = before.lines if before else []

@@ -8,22 +8,32 @@ from pathlib import PurePath
 from forkq.base.errors import ForkqError, Problem, count
 from forkq.base.tree import Changes, Edit, changes_of
 from forkq.importer.applying import AlreadyUpstream, DoesNotApply, apply_diffs, unapplied
+from forkq.importer.bases import Bases
 from forkq.importer.draft import Draft
 from forkq.importer.messages import commit_id, is_from_log, read_header, split_messages
 from forkq.importer.order import oldest_first
 from forkq.importer.parsing import Parsed, parse_commit
 from forkq.importer.selection import Omissions, select
+from forkq.patch.rebuilding import Unplaced
 from forkq.queue.apply import Stack
 
 STANDARD_INPUT = "standard input"
 
 
 def read_diffs(
-    label: str, text: str, notes: list[str], stack: Stack, *, drop_native: bool, failed: list[Problem] | None = None
+    label: str,
+    text: str,
+    notes: list[str],
+    stack: Stack,
+    *,
+    drop_native: bool,
+    failed: list[Problem] | None = None,
+    bases: Bases | None = None,
 ) -> Iterator[Draft]:
     """A draft for each commit in *text*, made against *stack* as it is when that draft is asked for.
 
     With a list *failed*, it keeps going: the problems of a commit go there, and links and binaries are left out.
+    With *bases*, a draft is made against its own base instead.
     """
     allowed = Omissions(native=drop_native, unsupported=failed is not None)
     messages = _commits(label, text, notes, stack, allowed)
@@ -32,7 +42,7 @@ def read_diffs(
     for number, message in enumerate(messages, 1):
         name = f"{label}, commit {number}" if several else label
         try:
-            parsed, edits = _read(name, message, stack, notes, allowed)
+            parsed, edits, unplaced = _read(name, message, stack, notes, allowed, bases)
         except AlreadyUpstream as error:
             notes.append(error.message)
             present += 1
@@ -44,11 +54,11 @@ def read_diffs(
                 raise
             failed += error.as_problems(name)
             continue
-        if edits or (edits is not None and not several):
+        if edits or unplaced or (edits is not None and not several):
             header = read_header(parsed.patch.preamble)
             name_from = header.summary if several or label == STANDARD_INPUT else PurePath(label).name
             imported += 1
-            yield Draft(name_from, header, edits, commit_id(message))
+            yield Draft(name_from, header, edits or [], commit_id(message), unplaced)
         elif several:
             notes.append(f"left out commit {number}, which changes nothing that the pin ships")
     if present and not imported and not failed:
@@ -71,22 +81,33 @@ def _commits(label: str, text: str, notes: list[str], stack: Stack, allowed: Omi
 
 
 def _read(
-    name: str, message: str, stack: Stack, notes: list[str], allowed: Omissions
-) -> tuple[Parsed, list[Edit] | None]:
+    name: str, message: str, stack: Stack, notes: list[str], allowed: Omissions, bases: Bases | None = None
+) -> tuple[Parsed, list[Edit] | None, dict[str, list[Unplaced]]]:
     """One commit and its edits; None if all its files are left out. Text is repaired only if it fails as it is."""
-    first_error = None
+    first_error = reading = None
     for repair in (False, True):
         own: list[str] = []
         try:
             if parsed := parse_commit(name, message, stack, own, repair=repair):
                 files = select(parsed, stack, own, allowed)
+                reading = reading or (parsed, files, list(own))
                 edits = apply_diffs(parsed, files, stack, own) if files else None
+                if bases and files and (bases.named or parsed.base_blobs):  # the true base shows more than context
+                    reading = parsed, files, own
+                    break
                 notes += own
-                return parsed, edits
+                return parsed, edits, {}
         except DoesNotApply as error:
             first_error = first_error or error
         except ForkqError as error:
+            if bases and first_error:
+                break
             raise first_error or error from None
+    if bases and reading:
+        parsed, files, own = reading
+        step = bases.step(parsed, files, stack, own)
+        notes += own
+        return parsed, step.edits, step.unplaced
     assert first_error  # a repaired text is parsed, or it raises
     raise first_error
 

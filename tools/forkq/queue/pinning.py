@@ -41,6 +41,7 @@ class Origin:
     sdist: bool = False
     git: str | None = None
     rev: str | None = None
+    packed: Artifact | None = None  # the cached wheel of an installation
 
 
 def release_name(upstream: str, version: str) -> SeriesName:
@@ -65,6 +66,8 @@ def make_pin(
     """Find and hash the artifacts of release *name*, for the queue at *root*."""
     if origin.git:
         source, artifacts = "git", [_commit(name, origin.git, origin.rev or "HEAD", root)]
+    elif origin.packed:
+        source, artifacts = "wheel", [origin.packed]
     elif origin.wheels:
         source, artifacts = "wheel", [_wheel(name, place, root) for place in origin.wheels]
     else:

@@ -7,6 +7,7 @@ from forkq.outputs.checkout import Checkout
 from forkq.queue import Queue
 from forkq.refresh import memory, stops
 from forkq.refresh.adding import Addition
+from forkq.refresh.backporting import Backport
 from forkq.refresh.propagating import propagate_pending
 from forkq.refresh.run import Job, Report, run
 from forkq.refresh.state import State, Stop, present, unpack
@@ -27,7 +28,7 @@ def resume(queue: Queue, *, skip: bool = False, accept: bool = False) -> list[Re
     if state.since:
         reports = propagate_pending(queue, state)
     else:
-        reports = [run(Addition(queue, state) if state.origin else Job(queue, state))]
+        reports = [run((Backport if state.backport else Addition if state.origin else Job)(queue, state))]
     reports[0].notes[:0] = notes
     return reports
 

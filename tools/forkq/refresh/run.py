@@ -19,7 +19,7 @@ from forkq.refresh.carry import CarriedPatch, Carrier
 from forkq.refresh.selections import broken_profiles, new_series_writes
 from forkq.refresh.state import Resolution, State, present, unpack
 from forkq.upstream.fetch import open_upstream
-from forkq.upstream.pin import Pin, SeriesName
+from forkq.upstream.pin import Artifact, Pin, SeriesName
 
 
 @dataclass
@@ -44,6 +44,7 @@ def start(
     *,
     wheels: Sequence[str] = (),
     rev: str | None = None,
+    packed: Artifact | None = None,
     only: Sequence[str] = (),
     dry_run: bool = False,
 ) -> Report:
@@ -60,7 +61,7 @@ def start(
     if target.exists and target.listing.names and not (only or dry_run):
         hint = f"Carry single patches into it with --patch NAME, or remove series/{name} and diffs/{name}."
         raise ForkqError(f"{name} exists already", hint)
-    pin = target.pin if target.exists and not wheels and not rev else _new_pin(series, name, wheels, rev)
+    pin = target.pin if target.exists and not (wheels or rev or packed) else _new_pin(series, name, wheels, rev, packed)
     if target.exists and {a.sha256 for a in pin.artifacts} - {a.sha256 for a in target.pin.artifacts} and not dry_run:
         raise ForkqError(f"{name} exists already, with another pin", f"Change that with `forkq pin {name} --replace`.")
     if not dry_run:
@@ -68,16 +69,17 @@ def start(
     return run(Job(queue, State(str(series.name), str(name), pin.as_dict(), names)), dry_run=dry_run)
 
 
-def _new_pin(series: Series, name: SeriesName, wheels: Sequence[str], rev: str | None) -> Pin:
+def _new_pin(series: Series, name: SeriesName, wheels: Sequence[str], rev: str | None, packed: Artifact | None) -> Pin:
     """Release *name*, from the kind of source that *series* has."""
     old, root = series.pin, series.queue.root
-    origin = Origin(tuple(wheels), sdist=old.source == "sdist" and not wheels)
-    if old.source == "git" and not wheels:
+    built = bool(wheels or packed)
+    origin = Origin(tuple(wheels), sdist=old.source == "sdist" and not built, packed=packed)
+    if old.source == "git" and not built:
         place = old.artifacts[0]
         origin = Origin(git=place.url or str(root / (place.path or "")), rev=rev or f"v{name.version}")
     elif rev:
         raise ForkqError(f"--rev needs a git pin, and {series.name} has none", "Leave it out.")
-    prefix = old.source_prefix if old.source == "wheel" or wheels else None
+    prefix = old.source_prefix if old.source == "wheel" or built else None
     return replace(make_pin(name, origin, root, old.package, prefix), overrides=old.overrides)
 
 
@@ -87,6 +89,8 @@ def _digest(step: Step) -> str:
 
 class Job:
     """What one run carries, and how it writes the result. ``add`` and ``propagate`` differ from a refresh only here."""
+
+    carrier_type: type[Carrier] = Carrier
 
     def __init__(self, queue: Queue, state: State) -> None:
         self.queue, self.state, self.pin = queue, state, state.target_pin()
@@ -149,7 +153,7 @@ class Job:
 def carry(job: Job) -> Carrier:
     """Merge and judge, in memory."""
     stacks = [job.old, *([job.existing] if job.existing else [])]
-    carrier = Carrier(stacks, Stack(open_upstream(job.pin, job.queue.root)), job.kernels())
+    carrier = job.carrier_type(stacks, Stack(open_upstream(job.pin, job.queue.root)), job.kernels())
     for step in (step for step in job.steps() if step.name not in job.state.skipped):
         carrier.push(_merged(job.queue, job.state, carrier, step))
     carrier.new.require(str(job.pin.name))

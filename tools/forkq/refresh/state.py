@@ -70,10 +70,11 @@ class State:
     kept: list[str] = field(default_factory=list)  # for `add`: those of *only* that the target has already
     since: str | None = None  # for `propagate`: the commit of the queue
     pending: list[str] = field(default_factory=list)  # for `propagate`: the series after *target*
+    backport: dict[str, Any] = field(default_factory=dict)  # for `import --3way`: the commits, and their base
 
     @property
     def command(self) -> str:
-        return "add" if self.origin else "propagate" if self.since else "refresh"
+        return "import" if self.backport else "add" if self.origin else "propagate" if self.since else "refresh"
 
     def target_pin(self) -> Pin:
         return pin_from(self.pin, SeriesName.parse(self.target), "the refresh in progress")

@@ -1,11 +1,14 @@
 """From a pin to upstream's tree: out of the cache if possible, else from where the pin says."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from forkq.base.errors import ForkqError
 from forkq.upstream import Upstream, cache
 from forkq.upstream.archive import WheelTree, source_tree
-from forkq.upstream.pin import Artifact, Pin
+from forkq.upstream.pin import Artifact, Pin, wheel_series
 from forkq.upstream.tags import Target
 
 
@@ -25,16 +28,51 @@ def obtain(pin: Pin, artifact: Artifact, queue_root: Path) -> Path:
         take_snapshot(pin.name, str(local or artifact.url), artifact.commit or "", artifact.sha256)
     elif local:
         cache.store_file(local, artifact.filename, artifact.sha256)
+    elif artifact.packed and not artifact.url:
+        raise ForkqError(
+            f"{pin.name} was pinned from an installation, and {artifact.filename} is not in the cache",
+            f"Run `forkq pin {pin.name} --site DIR` on that installation again, or copy the cache (FORKQ_CACHE).",
+        )
     else:
-        from unearth import Link
+        _download(pin, artifact)
+    return cache.location(artifact)
 
-        from forkq.upstream.index import Index
 
+def _download(pin: Pin, artifact: Artifact) -> None:
+    from unearth import Link
+
+    from forkq.upstream.client import NotFound
+    from forkq.upstream.index import Index
+
+    try:
         if artifact.url:
             Index().download(Link(artifact.url), artifact.sha256)
         else:
             Index().fetch(pin.name.upstream, artifact)
-    return cache.location(artifact)
+    except NotFound as error:
+        if not (artifact.url or pin.name.version.is_devrelease or pin.name.version.local):
+            raise ForkqError(error.message, "Check pip's index-url, or copy the cache (FORKQ_CACHE).") from None
+        raise ForkqError(
+            f"the build that {pin.name} pins has vanished from its index, as nightly builds do: {error.message}",
+            f"If it is installed somewhere, run `forkq pin {pin.name} --site DIR --replace`; or copy the cache "
+            "(FORKQ_CACHE) from a machine that has it. Otherwise pin another build, and bring the patches over in "
+            f"the series' order with `forkq import NEW --3way diffs/{pin.name}/PATCH...`.",
+        ) from None
+
+
+def is_at_hand(pin: Pin, queue_root: Path) -> bool:
+    """Whether the pinned release can be read without git and without the network."""
+    artifact = readable_artifact(pin)
+    return cache.location(artifact).is_file() or bool(artifact.path and (queue_root / artifact.path).is_file())
+
+
+def cached_releases(like: Pin) -> Iterator[Upstream]:
+    """Every wheel of the same upstream in the cache. Their hashes are not verified."""
+    for path in sorted(cache.root().glob("*/*.whl")):
+        if path.is_file() and (name := wheel_series(path.name)) and name.upstream == like.name.upstream:
+            pin = replace(like, name=name, source="wheel", artifacts=(Artifact(path.name, path.parent.name),))
+            with suppress(ForkqError):
+                yield Upstream(pin, WheelTree(path, path.name, pin.source_prefix), built=True)
 
 
 def readable_artifact(pin: Pin) -> Artifact:

@@ -102,7 +102,7 @@ class Index:
 
     def fetch(self, upstream: str, artifact: Artifact) -> None:
         """Bring a pinned file into the cache, from the first place that has it whole."""
-        failure = None
+        failure: ForkqError | None = None
         for _, link in self.links(upstream):
             if link.filename == artifact.filename:
                 try:
@@ -110,6 +110,8 @@ class Index:
                     return
                 except ForkqError as error:
                     failure = failure or error
+        if not (failure or self.unreachable or self.refusals):
+            raise NotFound(self.not_found(artifact.filename).message)
         raise failure or self.not_found(artifact.filename)
 
     def download(self, link: Link, sha256: str | None = None) -> Artifact:

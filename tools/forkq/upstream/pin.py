@@ -18,6 +18,7 @@ from forkq.upstream.metadata import Overrides, override_requirement
 
 FORMAT = 1
 SOURCES = ("wheel", "sdist", "git")
+PACKED = "0site"  # the build tag of a wheel that was packed from an installation
 DISTRIBUTION = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
 _KEYS: dict[str, type] = {
     "format": int,
@@ -69,6 +70,10 @@ class Artifact:
     path: str | None = None
     url: str | None = None
     commit: str | None = None
+
+    @property
+    def packed(self) -> bool:
+        return f"-{PACKED}-" in self.filename
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from packaging.version import Version
 
 from forkq.base.errors import ForkqError
+from forkq.base.tree import Tree
 from forkq.outputs.install.locate import Installation
 from forkq.queue import Series
 from forkq.upstream.fingerprints import fingerprint, read_fingerprints
@@ -12,8 +13,13 @@ from forkq.upstream.fingerprints import fingerprint, read_fingerprints
 _VERSION_FILES = ("/_version.py", "/version.py")  # the build writes these
 
 
-def series_for(installation: Installation, choices: Sequence[Series], *, named: bool = False) -> Series:
-    """The one of *choices* that fits. With *named*, the user chose it, which is enough for an untagged build."""
+def series_for(
+    installation: Installation, choices: Sequence[Series], *, named: bool = False, nearest: bool = False
+) -> Series:
+    """The one of *choices* that fits. With *named*, the user chose it, which is enough for an untagged build.
+
+    With *nearest*, if none fits: the one applied already, else the one whose release shares the most files with it.
+    """
     version = installation.version
     if version is None:
         raise no_metadata(installation)
@@ -28,11 +34,15 @@ def series_for(installation: Installation, choices: Sequence[Series], *, named: 
         fitting = _applied(installation, fitting) or sorted(fitting, key=lambda s: len(_unknown_files(installation, s)))
     if fitting:
         return fitting[0]
-    nearest = ours[-1].name if ours else "SERIES"
-    wheel = " --wheel FILE" if version.local or untagged else ""
-    hint = f"Carry a series to it with `forkq refresh {nearest} --to {version}{wheel}`."
+    if nearest and ours:
+        older = [series for series in reversed(ours) if series.name.version <= version]
+        ranked = _applied(installation, ours) or [*older, *(series for series in ours if series not in older)]
+        return min(ranked, key=lambda series: len(_unknown_files(installation, series)))
+    newest = ours[-1].name if ours else "SERIES"
+    target = f"--site {installation.root}" if version.local or untagged else f"--to {version}"
+    hint = f"Add --merge to merge the nearest series onto it, or carry one to it: `forkq refresh {newest} {target}`."
     if untagged:
-        hint += f" If it was built from a release, name that series: `forkq apply {nearest}`."
+        hint += f" If it was built from a release, name that series: `forkq apply {newest}`."
     names = " or ".join(str(series.name) for series in ours) or "any series of the queue"
     raise ForkqError(f"{installation} does not fit {names}", hint)
 
@@ -54,7 +64,11 @@ def _identical(installation: Installation, choices: Sequence[Series]) -> list[Se
 
 
 def _unknown_files(installation: Installation, series: Series) -> list[str]:
-    """The installed Python files that the release pinned by *series* does not have, byte for byte."""
-    tree, prints = installation.tree(series.pin.source_prefix), read_fingerprints(series.folder) or set()
+    return unknown_files(installation.tree(series.pin.source_prefix), series)
+
+
+def unknown_files(tree: Tree, series: Series) -> list[str]:
+    """The Python files of *tree* that the release pinned by *series* does not have, byte for byte."""
+    prints = read_fingerprints(series.folder) or set()
     sources = (path for path in tree if path.endswith(".py") and not path.endswith(_VERSION_FILES))
     return [path for path in sources if fingerprint(path, tree[path]) not in prints]

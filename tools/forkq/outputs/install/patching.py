@@ -1,7 +1,7 @@
 """``forkq apply`` and ``forkq revert``."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from glob import escape
@@ -9,13 +9,14 @@ from pathlib import Path
 
 from forkq.base.errors import ForkqError, Problem
 from forkq.base.transaction import Content, commit, locked
-from forkq.base.tree import File, Overlay, git_mode, is_inside, parents
+from forkq.base.tree import File, Overlay, Tree, git_mode, is_inside, parents
 from forkq.check import Checked, check_series
 from forkq.outputs.install import originals as store
-from forkq.outputs.install.choosing import no_metadata, series_for
+from forkq.outputs.install.choosing import no_metadata, series_for, unknown_files
 from forkq.outputs.install.locate import Installation
 from forkq.outputs.install.originals import Originals
 from forkq.outputs.install.verify import is_current, patched_drift
+from forkq.patch import Patch
 from forkq.queue import Series
 from forkq.queue import manifest as manifests
 from forkq.queue.manifest import Manifest
@@ -33,6 +34,24 @@ class Outcome:
     installation: Installation
     action: str
     manifest: Manifest | None
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Merged:
+    """A series on other files than its pin's. *patches* are as the queue has them."""
+
+    checked: Checked
+    patches: list[Patch]
+    notes: list[str]
+
+    def manifest(self) -> Manifest:
+        checked, series = self.checked, self.checked.series
+        files, selection = checked.site_changes(), checked.selection.record(series)
+        return Manifest.describe(series.pin, self.patches, checked.kernels, files, "apply --merge", selection)
+
+
+Merger = Callable[[Installation, Upstream, Series, Selection], Merged]
 
 
 def apply_all(
@@ -43,26 +62,39 @@ def apply_all(
     force: bool = False,
     dry_run: bool = False,
     selection: Selection = WHOLE,
+    merge: Merger | None = None,
 ) -> list[Outcome]:
-    """Give each installation its series. All are checked before one is written."""
+    """Give each installation its series, or with *merge* the nearest. All are checked before one is written."""
     with ExitStack() as held:
         for root in sorted({installation.root for installation in installations}):
             held.enter_context(locked(root))
-        plans = [_plan(each, series_for(each, choices, named=named), selection, force) for each in installations]
+        plans = []
+        for each in installations:
+            ours = [series for series in choices if series.name.upstream == each.upstream]
+            series = series_for(each, selection.offered_by(ours) if merge else ours, named=named, nearest=bool(merge))
+            plans.append(_plan(each, series, selection, force, merge))
         return [plan.outcome if dry_run else plan.write() for plan in plans]
 
 
-def _plan(installation: Installation, series: Series, selection: Selection, force: bool) -> "Plan":
+def _plan(
+    installation: Installation, series: Series, selection: Selection, force: bool, merge: Merger | None
+) -> "Plan":
     current = installation.manifest()
     if current and current.via == "wheel":
         return _plan_for_wheel(installation, series, selection, current)
     originals = _originals(installation, current, force=force)
-    checked = _check(installation, series, selection, originals)
-    manifest = checked.manifest(checked.site_changes(), "apply")
+    prefix, notes = series.pin.source_prefix, []
+    stock = Upstream(series.pin, _restored(installation.tree(prefix), originals, prefix), built=True)
+    if merge and unknown_files(stock.tree, series):
+        merged = merge(installation, stock, series, selection)
+        checked, manifest, notes = merged.checked, merged.manifest(), merged.notes
+    else:
+        checked = _check(installation, series, selection, stock)
+        manifest = checked.manifest(checked.site_changes(), "apply")
     reinstalled = installation.records != installation.dist_info
     if manifest == current and not reinstalled and not patched_drift(installation, manifest):
         return Plan(Outcome(installation, "unchanged", current), {})
-    outcome = Outcome(installation, "upgraded" if current else "applied", manifest)
+    outcome = Outcome(installation, "upgraded" if current else "applied", manifest, notes)
     return Plan(outcome, _writes(installation, checked, manifest, originals))
 
 
@@ -128,14 +160,22 @@ def _originals(installation: Installation, current: Manifest | None, *, force: b
     return dict.fromkeys(edited) | originals
 
 
-def _check(installation: Installation, series: Series, selection: Selection, originals: Originals) -> Checked:
-    """Check *series* against the installation as it was before any ``apply``."""
-    pin = series.pin
-    restored = {
-        pin.source_prefix + name: File(c.data, git_mode(c.permissions or 0)) if c else None
-        for name, c in originals.items()
-    }
-    stock = Overlay(installation.tree(pin.source_prefix), restored)
+def stock_tree(installation: Installation, tree: Tree) -> Tree:
+    """*tree*, which has files of the installation, as it was before any ``apply``."""
+    current = installation.manifest()
+    if current and current.via == "wheel":
+        raise ForkqError(f"{installation} came from a forkq wheel, so it is patched already", "Install upstream's.")
+    return _restored(tree, _originals(installation, current, force=False), "")
+
+
+def _restored(tree: Tree, originals: Originals, prefix: str) -> Tree:
+    files = {prefix + n: File(c.data, git_mode(c.permissions or 0)) if c else None for n, c in originals.items()}
+    return Overlay(tree, files)
+
+
+def _check(installation: Installation, series: Series, selection: Selection, upstream: Upstream) -> Checked:
+    """Check *series* against *upstream*: the installation as it was before any ``apply``."""
+    pin, stock = series.pin, upstream.tree
     names = selection.names_in(series)
     patches = [patch for patch in series.read()[0] if patch.name in names]
     touched = {diff.old for patch in patches for diff in patch.files if diff.old and diff.old in stock}
@@ -143,15 +183,14 @@ def _check(installation: Installation, series: Series, selection: Selection, ori
         pinned = open_upstream(pin, series.queue.root).tree
         prints = {fingerprint(path, pinned[path]) for path in touched if path in pinned}
     if foreign := sorted(path for path in touched if fingerprint(path, stock[path]) not in prints):
-        version = installation.version
-        target = version if version and version != pin.name.version else f"{pin.name.version.public}+vendor"
         raise ForkqError(
             f"{installation} is not the pinned {pin.name}: a vendor build, or edited by something else",
-            f"For a vendor build, pin that build and refresh onto it: `forkq refresh {pin.name} --to {target} --wheel "
-            f"FILE`. To keep edits, `forkq import {pin.name} --site {installation.root}`, then reinstall.",
+            f"For a vendor build, add --merge, or carry the series to it: `forkq refresh {pin.name} --site "
+            f"{installation.root}`. To keep edits, `forkq import {pin.name} --site {installation.root}`, "
+            "then reinstall.",
             [Problem("differs from the pinned file", path=path) for path in foreign],
         )
-    return check_series(series, Upstream(pin, stock, built=True), selection=selection).require()
+    return check_series(series, upstream, selection=selection).require()
 
 
 def _writes(installation: Installation, checked: Checked, manifest: Manifest, earlier: Originals) -> Originals:
