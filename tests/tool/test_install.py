@@ -118,7 +118,7 @@ def test_a_vendor_build_is_refused_only_if_a_touched_file_differs(patched, tmp_p
     before = snapshot(differing)
     output = patched.run("apply", "--site", differing, status=1)
     assert "demo/core.py" in output
-    assert "forkq refresh demo/1.0 --to 1.0+vendor --wheel" in output
+    assert "forkq refresh demo/1.0 --site" in output
     assert snapshot(differing) == before
     patched.run(
         "apply", "--site", unpack(make_wheel(tmp_path / "b", version, DEMO | {"demo/x.py": ""}), tmp_path / "b/site")
