@@ -95,9 +95,25 @@ def test_a_reset_checkout_shows_the_conflict_again(demo, stopped, command):
 
 
 def test_a_file_that_the_resolution_loses_is_named(demo, stopped):
-    git(stopped, "reset", "--hard")
+    git(stopped, "rm", "-qf", "demo/extra.py")
     (stopped / "demo/core.py").write_text(RESOLVED)
     assert "no longer changes demo/extra.py" in demo.run("refresh", "--continue")
+
+
+@pytest.mark.parametrize("command", [["reset", "--hard"], ["checkout", "--force"]])
+@pytest.mark.parametrize("path", ["demo/__init__.py", "demo/core.py"])
+def test_hunks_lost_to_a_reset_stop_the_refresh_despite_other_edits(demo, stopped, command, path):
+    git(stopped, *command)
+    (stopped / path).write_text("# A note.\n" + (stopped / path).read_text())
+    assert re.search(r"lost hunks of triple.patch.*demo/core.py.*extra.py", demo.run("refresh", "--continue", status=3))
+    assert not (demo.root / "resolutions").exists()
+    assert "no longer changes demo/extra.py" in demo.run("refresh", "--continue")
+
+
+def test_a_committed_resolution_that_keeps_every_hunk_goes_on(demo, resolved):
+    git(resolved, "commit", "-qam", "Resolve")
+    demo.run("refresh", "--continue")
+    assert demo.result(version="2.0") == RESOLVED
 
 
 def test_a_checkout_moved_below_the_earlier_patches_is_refused(demo):

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from forkq.base.errors import ForkqError
@@ -13,6 +13,7 @@ from forkq.merge.lines import has_markers, merge_lines
 from forkq.outputs import checkout as checkouts
 from forkq.outputs.checkout import Checkout
 from forkq.patch import edits_between, write_patch
+from forkq.patch.diff import compare
 from forkq.queue import Queue
 from forkq.queue.apply import Stack
 from forkq.refresh.carry import CarriedPatch
@@ -22,6 +23,7 @@ from forkq.refresh.state import Stop, pack, unpack
 from forkq.upstream import Upstream
 
 _CACHE = re.compile(r"(^|/)\.\w+_cache/")
+_MERGE_MESSAGE = ".git/MERGE_MSG"  # git removes it on a reset, a stash, a forced checkout or a commit
 
 
 def folder_of(queue: Queue) -> Path:
@@ -50,6 +52,7 @@ def show(queue: Queue, stack: Stack, patch: CarriedPatch, digest: str) -> Stop:
         checkout.move(stack, "", {path: stack.tree.get(path) for path in leftovers} | shown)
         checkout.git.stage(list(shown))
         checkout.git.mark_unmerged({c.path: (c.edit.before, c.theirs, c.edit.after) for c in conflicts})
+    (folder / _MERGE_MESSAGE).write_text("")
     keys = {carried.path: conflict_key(carried) for carried in conflicts}
     proposed = (carried for carried in patch.files if carried.path in patch.proposals)
     proposals = {carried.path: pack(carried.proposal) for carried in proposed if carried.proposal}
@@ -100,6 +103,7 @@ def read(queue: Queue, stop: Stop, upstream: Upstream, *, accept: bool) -> tuple
         _accept(stop, before, after)
     after |= {path: None for path in stop.keys if (file := after[path]) and not file.data.strip()}
     _require_resolved(folder, stop, before, after)
+    _require_no_reset_loss(folder, stop, before, after)
     return before, after
 
 
@@ -131,6 +135,31 @@ def _require_resolved(folder: Path, stop: Stop, before: Changes, after: Changes)
             f"{stop.patch} still has conflict markers in {', '.join(paths)}",
             f"Resolve them in {folder}, and run `forkq refresh --continue`.{accept}",
         )
+
+
+def _require_no_reset_loss(folder: Path, stop: Stop, before: Changes, after: Changes) -> None:
+    """Stop once if git may have discarded hunks wholesale. Those that a person removes one by one are meant to go."""
+    if (folder / _MERGE_MESSAGE).exists() or not (lost := list(_lost_hunks(unpack(stop.shown), before, after))):
+        return
+    (folder / _MERGE_MESSAGE).write_text("")
+    raise Unresolved(
+        f"the checkout has lost hunks of {stop.patch}, as after `git reset --hard`: {', '.join(lost)}",
+        f"To have the patch shown again, run `git reset {stop.commit[:12]} && git stash` in {folder}, then "
+        "`forkq refresh --continue`. To go on without these hunks, just run `forkq refresh --continue` again.",
+    )
+
+
+def _lost_hunks(shown: Changes, before: Changes, after: Changes) -> Iterator[str]:
+    """The places that were *shown* changed, and that are as *before* the patch now."""
+    for path, file in shown.items():
+        old, new = before[path], after[path]
+        if file != old == new:
+            yield path
+        elif file and old and new:
+            edits = compare(old.lines, new.lines)
+            for hunk in compare(old.lines, file.lines):
+                if not any(edit.a0 <= hunk.a1 and hunk.a0 <= edit.a1 for edit in edits):
+                    yield f"{path}:{hunk.a0 + 1}"
 
 
 class Unresolved(ForkqError):
