@@ -112,6 +112,17 @@ def test_add_offers_the_update_and_keeps_what_only_the_user_changed(mine, shop):
     assert "up to date" in add(mine, shop, "hook")
 
 
+def test_what_an_update_needs_comes_with_it_and_before_it(mine, shop):
+    add(mine, shop, "hook")
+    for version in ("1.0", "5.0"):
+        shop.patch("hook", version).write_text("Requires: triple.patch\n" + shop.patch("hook", version).read_text())
+    assert "There is an update of hook.patch" in add(mine, shop, "hook")
+    assert mine.listing("2.0").read_text() == "hook.patch\n"
+    add(mine, shop, "hook", "--update")
+    assert mine.listing("2.0").read_text() == "triple.patch\nhook.patch\n"
+    assert mine.result(version="2.0") == "import os\n" + hooked(tripled(NEW))
+
+
 def test_add_stops_at_a_conflict_and_writes_nothing_until_it_is_resolved(user, shop):
     theirs = NEW.replace("return x + 1", "return sum([x, 2])")
     user.pin("2.0", files(theirs))
@@ -161,8 +172,18 @@ def test_propagate_carries_only_the_change(shop):
     assert "+    x = abs(x)" in shop.patch("hook").read_text() and "For speed." in shop.patch("hook").read_text()
     before = snapshot(shop.root / "diffs")
     git(shop.root, "commit", "-qam", "Fix")
-    assert "no line is left" in shop.run("propagate", "hook", "--from", "demo", "--since", "HEAD~1")
+    output = shop.run("propagate", "hook", "--from", "demo", "--since", "HEAD~1")
+    assert "no line is left" in output and "demo/1.0 stays as it is" in output
     assert snapshot(shop.root / "diffs") == before
+
+
+def test_propagate_and_review_name_a_disabled_patch(shop):
+    shop.pin("3.0", files(NEW)).change("triple", tripled(NEW), NEW, version="3.0")
+    committed(shop)
+    shop.listing("3.0").write_text("# triple.patch\n")
+    assert "triple.patch is disabled, not deleted" in shop.run("review", "--against", "HEAD")
+    shop.patch("triple", "5.0").write_text(shop.patch("triple", "5.0").read_text().replace("Because.", "For speed."))
+    assert "triple.patch is disabled in demo/3.0" in shop.run("propagate", "triple", "--from", "demo/5.0")
 
 
 @pytest.mark.parametrize("ending", ["--continue", "--skip", "--abort"])

@@ -260,6 +260,11 @@ def test_a_malformed_profile_is_explained(three, text, expected):
     three.build()
 
 
+@pytest.mark.parametrize("options", ["--only third --until first", "--only third --without third"])
+def test_options_that_cancel_out_build_no_stock_wheel(three, options):
+    assert "no patch of demo/1.0 is left" in three.refused("wheels", *options.split())
+
+
 def test_unknown_names_get_the_nearest(three):
     output = three.refused("wheels", "--profile", "outre")
     assert "series/demo/profiles.toml has no profile outre" in output and "nearest name is outer" in output

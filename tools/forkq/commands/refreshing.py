@@ -173,7 +173,7 @@ def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
         yield f"Still ahead: {', '.join(ahead)}"
     yield from report.notes
     if report.written and report.command != "refresh":
-        yield f"Wrote {report.target}."
+        yield f"{report.target} stays as it is." if report.unchanged else f"Wrote {report.target}."
     elif report.written:
         kept = sum(patch.text is not None for patch in report.patches)
         yield f"Carried {count(kept, 'patch')} to {report.target}."

@@ -92,6 +92,9 @@ class Queue:
     def commit(self, files: Writes) -> None:
         commit(self.root, files)
 
+    def series_of(self, upstream: str) -> list["Series"]:
+        return [series for series in self.all_series() if series.name.upstream == upstream]
+
     def all_series(self) -> list["Series"]:
         found = []
         for folder in (self.root / "series").glob("[!.]*/[!.]*/"):

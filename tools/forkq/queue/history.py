@@ -109,7 +109,7 @@ class History:
             end = start
         place = visible[end - 1] + 1 if end else 0
         removed = [lines[index] for index in visible[start:end]]
-        self._need(name, (line.added_by for line in removed), f"it changes lines that that patch adds, at {where}")
+        self._need(name, (line.added_by for line in removed), f"it changes lines which that patch adds, at {where}")
         if added:
             first = visible[start] if removed else place
             self._need(

@@ -65,8 +65,7 @@ def read_profiles(series: Series) -> dict[str, Profile]:
         tables = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ForkqError(f"{where} is not valid TOML: {error}", _EXAMPLE) from None
-    siblings = (other for other in series.queue.all_series() if other.name.upstream == series.name.upstream)
-    known = {entry.name for other in siblings for entry in other.entries}
+    known = {entry.name for other in series.queue.series_of(series.name.upstream) for entry in other.entries}
     problems, labels = list[Problem](), dict[str, str]()
     for name, table in tables.items():
         faults = list(_faults(name, table, known))

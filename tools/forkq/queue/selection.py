@@ -43,6 +43,8 @@ class Selection:
                 chosen.discard(listed_name(series, text))
         if self.until is not None:
             names = names[: names.index(listed_name(series, self.until)) + 1]
+        if self.only and chosen.isdisjoint(names):
+            raise ForkqError(f"no patch of {series.name} is left by: {self}", "Leave --without or --until out.")
         return [name for name in names if name in chosen]
 
     def offered_by(self, choices: Sequence[Series]) -> list[Series]:

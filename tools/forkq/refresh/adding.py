@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from forkq.base import syntax
 from forkq.base.errors import ForkqError, Problem
@@ -67,6 +68,14 @@ class Addition(Job):
     def carried(self) -> list[Step]:
         return [step for step in self.old.steps if step.name not in self.state.kept]
 
+    def steps(self) -> list[Step]:
+        """A new patch comes last, or before the updated patches that follow it in the other queue."""
+        steps, carried = super().steps(), self.carried()
+        for step, following in reversed(list(pairwise(carried))):
+            if step.name not in self.target.listing.names and steps.index(following) < steps.index(step):
+                steps.insert(steps.index(following), steps.pop(steps.index(step)))
+        return steps
+
     @cached_property
     def _taken(self) -> dict[str, File]:
         """The kernels to write. One that the user has changed while the run was stopped stays theirs."""
@@ -115,9 +124,14 @@ def add(
     present = {patch.name: patch for patch in target.patches()}
     for source in _sources(target, texts, origin):
         subsets = subsets_of(source)
-        old = subsets.stack(subsets.completed([find_patch(text, source.listing.names) or "" for text in texts]))
-        new = [step.name for step in old.steps if step.name not in present]
+        asked = [listed_name(source, text) for text in texts]
+        old = subsets.stack(subsets.completed(asked))
         stale = [s.name for s in old.steps if s.name in present and _is_stale(present[s.name], target, origin, record)]
+        if stale and not update:  # what only an update needs waits for that update
+            needed = subsets.completed([name for name in asked if name not in present])
+        else:
+            needed = {step.name for step in old.steps}
+        new = [name for name in needed if name not in present]
         kernels, updated, edited = _compare_kernels(old, queue.kernels(), origin.kernels(), record)
         offers = [*stale, *(f"kernels/{name}" for name in (*updated, *edited))]
         if not new and not (update if offers else kernels):
@@ -141,7 +155,7 @@ def add(
 
 def _sources(target: Series, texts: Sequence[str], origin: Queue) -> list[Series]:
     """The series that have all the patches, the nearest release first."""
-    ours = [series for series in origin.all_series() if series.name.upstream == target.name.upstream]
+    ours = origin.series_of(target.name.upstream)
     known = {name for series in ours for name in series.listing.names}
     for text in texts:
         if not find_patch(text, known):
@@ -163,7 +177,7 @@ def _sources(target: Series, texts: Sequence[str], origin: Queue) -> list[Series
 def _is_stale(patch: Patch, target: Series, origin: Queue, record: Record) -> bool:
     """Whether the patch changed in *origin* since it was added. Without a record, whether it differs from all there."""
     entry = record.patches.get(f"{target.name}/{patch.name}")
-    for series in (series for series in origin.all_series() if series.name.upstream == target.name.upstream):
+    for series in origin.series_of(target.name.upstream):
         for other in (other for other in series.read()[0] if other.name == patch.name):
             if entry and entry["sha256"] == sha256(encode(other.text)):
                 return False

@@ -30,7 +30,7 @@ def propagate(
     queue, name = source.queue, listed_name(source, text)
     if not dry_run:
         State.require_none(queue)
-    others = [s for s in queue.all_series() if s.name.upstream == source.name.upstream and s.name != source.name]
+    others = [series for series in queue.series_of(source.name.upstream) if series.name != source.name]
     for target in targets:
         if target not in others:
             raise ForkqError(f"--to {target.name} is not another series of {source.name.upstream}", "Leave it out.")
@@ -45,7 +45,12 @@ def propagate(
     state = _state_for(queue, str(source.name), name, commit, names)
     if not dry_run:
         stops.discard(queue)
-    return propagate_pending(queue, state, dry_run=dry_run)
+    reports = propagate_pending(queue, state, dry_run=dry_run)
+    disabled = (series.name for series in others if name in series.disabled and not targets)
+    reports[-1].notes += [
+        f"{name} is disabled in {series}, so that copy does not get the change." for series in disabled
+    ]
+    return reports
 
 
 def propagate_pending(queue: Queue, state: State, *, dry_run: bool = False) -> list[Report]:
@@ -130,6 +135,7 @@ class _Propagation(Job):
     def writes(self, carrier: Carrier, report: Report) -> Writes:
         change, stack, texts = self._change, Stack(carrier.new.upstream), dict[str, str]()
         if change.step.name in self.state.skipped:
+            report.unchanged = True
             return {}
         results = {step.name: changes_of(step.edits) for step in carrier.new.steps}
         results[change.name] = results.get(change.name, {}) | results.pop(change.step.name, {})
@@ -139,6 +145,8 @@ class _Propagation(Job):
                 texts[patch.name] = respell(patch, patch.preamble if preamble is None else preamble, stack, edits)
                 stack.push_text(patch.name, texts[patch.name])
         stack.require(str(self.target.name))
-        old = {patch.name: encode(patch.text) for patch in self.target.patches() if patch.name not in texts}
+        stored = {patch.name: patch.text for patch in self.target.patches()}
+        report.unchanged = texts == stored
+        old = {name: encode(text) for name, text in stored.items() if name not in texts}
         report.notes += saving.save(self.queue, f"the patches of {self.target.name} of which nothing is left", old)
         return self.target.writes(list(texts), texts)

@@ -31,6 +31,7 @@ class Report:
     stopped_at: str | None = None
     checkout: Path | None = None
     written: bool = False
+    unchanged: bool = False  # what was written is what the target had
     command: str = "refresh"
 
     @property

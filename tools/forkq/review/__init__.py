@@ -70,6 +70,7 @@ def _comparison(series: Series, old: Stack, new: Stack, against: str) -> Review:
             notes.append(f"The pin's {key} changed from {before.get(key, 'none')} to {after.get(key, 'none')}.")
         elif before["version"] == after["version"]:
             notes.append("The pin names other artifacts.")
+    notes += [f"{step.name} is disabled, not deleted." for step in old.steps if step.name in series.disabled]
     patches, order = compare_stacks(old, new)
     return Review(str(series.name), patches, against, notes + order)
 
