@@ -67,13 +67,16 @@ CERTAIN = {
         f"the entries of {form}": tuple(
             f"{form.replace('…', repr(list(names))[1:-1])}\n" for names in ("az", "amz", "atz", "atmz")
         )
-        for form in ("__all__ = […]", "S = {…}", "y = x in (…)", "K = Literal[…]")
+        for form in ("__all__ = […]", "S = {…}", "y = x in (…)", "K = Literal[…]", "D = {k: 1 for k in […]}")
     },
     "rows of a table, in different places": tuple(
         f"T = {[(n, 1) for n in names]}\n" for names in ("az", "amz", "azt", "amzt")
     ),
     "keyword-only parameters": tuple(
         function("pass", head=f"def f(*, a{rest}):") for rest in ("", ", m=1", ", t=2", ", t=2, m=1")
+    ),
+    "parameters behind one that the patch has shifted already": tuple(
+        function("pass", head=f"def f(a{rest}):") for rest in (", b=0", ", m=1, b=0", ", b=0, t=2", ", m=1, b=0, t=2")
     ),
     "a new parameter beside a new annotation": tuple(
         function("pass", head=f"def f({rest}):") for rest in ("a", "a, m=1", "a: int", "a: int, m=1")

@@ -10,7 +10,8 @@ from forkq.merge.outline import Clash, Source, Splice, shape
 from forkq.patch.diff import gaps, matches
 
 # The lists whose entries are known by name, so that both sides may add, remove and edit them. `__all__`, and a display
-# that is only searched (`x in […]`, `except (…)`, `Literal[…]`), count as sets.
+# that is only searched (`x in […]`, `except (…)`, `Literal[…]`), count as sets, and so does one
+# that a set or dictionary is built from.
 COMMUTING_LISTS = {
     (ast.Call, "keywords"),
     (ast.ClassDef, "keywords"),
@@ -98,13 +99,13 @@ class ExpressionMerge:
         result: ast.AST = copy.copy(theirs)
         for field in (field for field in theirs._fields if field in ours):
             old, my, their = (getattr(node, field) for node in (base, mine, theirs))
-            if isinstance(their, list) and not isinstance(theirs, ast.Compare):
+            if isinstance(their, list) and not isinstance(theirs, ast.Compare | ast.DictComp | ast.SetComp):
                 by_name = (type(theirs), field) in COMMUTING_LISTS or (is_set and field == "elts")
                 result = self._list(field, base, mine, result, by_name=by_name)
             elif isinstance(their, list) and len(old) == len(my) == len(their) == 1:
-                setattr(result, field, [self.merge(old[0], my[0], their[0], is_set=_is_set(theirs, their[0]))])
+                setattr(result, field, [self.merge(old[0], my[0], their[0], is_set=_is_set(theirs, their[0], is_set))])
             else:
-                setattr(result, field, self.merge(old, my, their, is_set=_is_set(theirs, their)))
+                setattr(result, field, self.merge(old, my, their, is_set=_is_set(theirs, their, is_set)))
         return result
 
     def _list(self, field: str, base: Any, mine: Any, theirs: Any, *, by_name: bool) -> ast.AST:
@@ -125,6 +126,8 @@ class ExpressionMerge:
         if shared and not by_name and [key for key in my if key in their] != [key for key in their if key in my]:
             raise Clash("upstream added the same entry in another position")
         by_name = by_name or _is_table(theirs, old, my, their)
+        if _is_signature(theirs) and added and not removed and (at := list(my).index(added[0])) + len(added) < len(my):
+            by_name |= list(old)[: at + 1] == list(their)[: at + 1]  # the patch has shifted all that upstream changed
         reshaped = ((added or removed) and list(old) != list(their)) or (edited and list(old) != list(their))
         if not by_name and (reshaped or (theirs_edited and edited != theirs_edited and not _is_signature(theirs))):
             if added and theirs_added - my.keys() and isinstance(theirs, ast.Call | ast.Tuple):
@@ -182,10 +185,12 @@ def _shapes(entries: dict[Hashable, Entry]) -> list[Hashable]:
     return [entry.shape for entry in entries.values()]
 
 
-def _is_set(parent: ast.AST, child: object) -> bool:
+def _is_set(parent: ast.AST, child: object, parent_is_set: bool) -> bool:
     match parent:
-        case ast.Compare(ops=[ast.In() | ast.NotIn()]) | ast.ExceptHandler():
-            return True
+        case ast.Compare(ops=[ast.In() | ast.NotIn()]) | ast.ExceptHandler() | ast.DictComp() | ast.SetComp():
+            return isinstance(child, ast.comprehension) or not hasattr(parent, "generators")
+        case ast.comprehension():
+            return parent_is_set and child is parent.iter
         case ast.Assign(targets=[ast.Name(id="__all__")]) | ast.AugAssign(target=ast.Name(id="__all__")):
             return True
         case ast.Subscript(value=ast.Name(id="Literal")):

@@ -31,14 +31,10 @@ def clashing_members(sides: Sequence[Version]) -> Iterator[tuple[str, str]]:
             yield from _fields(name, *nodes)
             continue
         for stored in sorted(base.keys() & result.keys() - theirs.keys()):
-            if not stored.startswith("_") and not _only_imported(nodes[3], stored):
+            if not stored.startswith("_") and not _reads(nodes[3], stored):
                 yield f"the patch sets `{stored}`, which upstream's {name} no longer has", stored
         yield from _changed_values(name, nodes, texts)
         yield from _set_too_late(name, texts, sides[3]) if name.endswith(".__init__") else ()
-
-
-def _only_imported(function: syntax.Definition, name: str) -> bool:
-    return all(isinstance(s, ast.Import | ast.ImportFrom) for s in syntax.bindings(function)[name])
 
 
 def _changed_values(name: str, nodes: Sequence[syntax.Definition], texts: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -87,7 +83,7 @@ def returned(function: syntax.Definition) -> set[int]:
 
 
 def _reads(function: ast.AST, name: str) -> bool:
-    return any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(function))
+    return any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load) for n in ast.walk(function))
 
 
 def _stores(definition: syntax.Definition, code: str) -> Counter[str]:

@@ -142,7 +142,7 @@ def _always_binds(statement: ast.stmt, name: str) -> bool:
 def _is_same(before: Origin, now: Origin, old: Tree, new: Tree) -> bool:
     """Whether *now* is *before*, perhaps after upstream moved it."""
     if before.place == now.place == _LOCAL:
-        words = [set(re.findall(r"\w+\b(?!\.)", origin.value)) for origin in (before, now)]
+        words = [set(re.findall(r"[^\W_]+\b(?!\.)", origin.value)) for origin in (before, now)]
         return not all(words) or bool(words[0] & words[1])
     if before[:2] == now[:2] or {before.place, now.place} <= _TYPING or (before.place, now.place) == (_UNSURE, _LOCAL):
         return True
