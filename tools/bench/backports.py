@@ -1,7 +1,8 @@
 """Tries the hunks between two releases, one at a time, on an older release: ``import --3way`` beside ``git apply -3``.
 
 A hunk is taken if it merges without a conflict. The soundness checks do not run: git has none, and one hunk of a
-commit seldom passes them alone. A taken hunk is misplaced if its lines end up in other functions than upstream's.
+commit often needs the others. A taken hunk counts as misplaced if it changes other functions than it did upstream.
+Functions are compared by qualified name, so read those that are listed: their class may only have been renamed.
 """
 
 import argparse
