@@ -64,14 +64,14 @@ class Ledger:
     def route(self, tensors: Iterable[tuple[str, Tensor]], once: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Hand out the claimed tensors, and yield those for the model's own loader. ``once`` refuses repeats."""
         for name, tensor in tensors:
+            if name in self._dropped and name not in self._receivers:
+                continue
+            if once and name in self._arrived:
+                raise Exl3Error(f"Two files of the pack hold {name}. Remove the stale one.")
+            self._arrived.add(name)
             if name in self._receivers:
-                if once and name in self._arrived:
-                    raise Exl3Error(f"Two files of the pack hold {name}. Remove the stale one.")
-                self._arrived.add(name)
                 for receiver in self._receivers[name]:
                     receiver(tensor)
-            elif name in self._dropped:
-                continue
             elif name.rpartition(".")[2] in SUFFIXES:
                 raise Exl3Error(
                     f"{name} was not in the pack's headers at start-up. New weights must have the same tensors, "

@@ -1,6 +1,6 @@
 """One model's view of a pack: which stored matrices make up each of its layers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class Pack:
             for name, layer in catalog.layers.items()
             if own(name)
         }
+        _check_markers(layers.values(), (config.get("quantization_config") or {}).get("codebook"))
         self.layers = Index(layers, self.depth)
         self.tables = Index({name: name for name in catalog.tables if own(name)}, self.depth)
         shapes = {name: catalog.tensors[f"{name}.weight"].shape for name in catalog.weights if own(name)}
@@ -130,6 +131,15 @@ class Pack:
                 f"The pack has no tensor that is named like the model's {prefix}, though it has "
                 f"{candidates[0].name}.trellis. {MISMATCH}"
             )
+
+
+def _check_markers(layers: Iterable[Layer], codebook: str | None) -> None:
+    """The codebook 3inst has no marker, so a matrix that has lost its marker would decode to noise."""
+    if codebook in ("mcg", "mul1") and (bare := next((m for m in layers if m.codebook == "3inst"), None)):
+        raise Exl3Error(
+            f"{bare.name}.{codebook} is missing, though config.json names that codebook. {ADVICE} If the pack mixes "
+            "codebooks on purpose, remove `codebook` from its quantization_config."
+        )
 
 
 def is_float(matrix: Matrix | None) -> bool:

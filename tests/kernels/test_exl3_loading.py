@@ -137,6 +137,20 @@ def test_an_unclaimed_trellis_of_a_part_that_was_built_is_refused(other, whole, 
         claiming(pack_of(quantized("layers.0.a", other)), "layers.0.a").close(whole, towers)
 
 
+def test_an_ordinary_tensor_in_two_files_is_refused():
+    tensors = {"norm.weight": torch.ones(2)}
+    with pytest.raises(Exl3Error, match=r"Two files of the pack hold norm\.weight"):
+        list(Ledger(pack_of(tensors)).route([*tensors.items()] * 2, once=True))
+
+
+def test_a_lost_codebook_marker_is_refused_where_the_config_names_the_codebook():
+    tensors = quantized("a", "b")
+    del tensors["b.mcg"]
+    assert pack_of(tensors).layers["b"].codebook == "3inst"
+    with pytest.raises(Exl3Error, match=r"b\.mcg is missing"):
+        pack_of(tensors, quantization_config={"codebook": "mcg"})
+
+
 def test_two_layers_cannot_claim_one_tensor():
     with pytest.raises(Exl3Error, match=r"a\.trellis matches both a and b"):
         claiming(pack_of(quantized("a")), "a").claim("b", [("a.trellis", print)])
