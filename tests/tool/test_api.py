@@ -43,7 +43,7 @@ def test_a_conflict_stops_as_on_the_command_line(demo, tmp_path):
     demo.change("triple", TRIPLED)
     wheel = make_wheel(tmp_path / "private", "2.0", DEMO | {"demo/core.py": CORE.replace("*= 2", "*= 5")})
     queue = forkq.open_queue(demo.root)
-    dry = forkq.refresh_series(queue, "demo/1.0", "2.0", wheels=[wheel], dry_run=True)
+    dry = forkq.refresh_series(queue, "demo/1.0", "2.0", wheels=str(wheel), dry_run=True)
     assert (dry.statuses, dry.needs_a_person, dry.checkout) == ({"triple.patch": "conflict"}, True, None)
     result = forkq.refresh_series(queue, "demo/1.0", "2.0", wheels=[wheel])
     (result.checkout / "demo/core.py").write_text(TRIPLED)

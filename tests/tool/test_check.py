@@ -114,3 +114,8 @@ def test_a_file_cannot_be_created_twice_or_through_a_file(demo):
         "the patch creates demo",
         "the path leads through",
     ]
+
+
+def test_a_kernel_saved_as_utf16_is_refused_by_that_name(demo):
+    (demo.root / "kernels/maths.py").write_text("FACTOR = 3\n", "utf-16")
+    assert "kernels/maths.py:1: does not compile: it has NUL bytes, as UTF-16 does" in demo.refused("check")

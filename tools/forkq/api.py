@@ -74,6 +74,8 @@ def refresh_series(
     queue: Queue, series: str, to: str, *, wheels: Sequence[str | PathLike[str]] = (), dry_run: bool = False
 ) -> RefreshResult:
     """Carry *series* to the release *to*, which comes from the index or from *wheels*."""
+    if isinstance(wheels, str | PathLike):
+        wheels = [wheels]
     with queue.reading() if dry_run else queue.writing():
         report = run.start(queue.series(series), to, wheels=list(map(str, wheels)), dry_run=dry_run)
     return RefreshResult(

@@ -36,6 +36,8 @@ def _parse(source: bytes) -> ast.Module | None:
 
 def compile_error(source: bytes) -> tuple[int, str] | None:
     """Line and message of what keeps *source* from compiling. Parsing alone misses a repeated keyword."""
+    if b"\0" in source:
+        return 1, "it has NUL bytes, as UTF-16 does; save it as UTF-8"
     try:
         with warnings.catch_warnings(action="ignore"):
             compile(source, "", "exec", dont_inherit=True)
