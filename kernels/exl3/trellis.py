@@ -52,7 +52,8 @@ def _load_words(tiles: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
                 w1, w3 = tl.split(odd)
                 words += (w0, w1, w2, w3)
     if WIDTH % 16:  # at a half-integer rate, odd strips start in the middle of a word
-        odd_strip = tl.load(tiles, mask=strip < 0, other=strip % 2).reshape(STRIPS, 1)  # a load keeps the layout
+        # A load keeps the layout. Its addresses must differ, or Triton takes the values to be equal too.
+        odd_strip = tl.load(tiles + first, mask=strip < 0, other=strip % 2).reshape(STRIPS, 1)
         shift = odd_strip * 16
         aligned: tl.tuple = ()
         for index in tl.static_range(COUNT):
