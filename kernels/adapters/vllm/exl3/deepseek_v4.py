@@ -1,5 +1,6 @@
 """What DeepSeek-V4 adds to EXL3: its own names, and wo_a stored in slices."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -36,6 +37,15 @@ def exl3_only(vllm_config: VllmConfig) -> Exl3Config | None:
     """The config for a layer that every other kind of checkpoint keeps in bf16."""
     config = vllm_config.quant_config
     return config if isinstance(config, DeepseekV4Exl3Config) else None
+
+
+def rope_config(vllm_config: VllmConfig, compress_ratio: int) -> Any:
+    """Only layers with a compressor use YaRN. vLLM 0.28 gives it to the others too, which a pack must not inherit."""
+    config = vllm_config.model_config.hf_config
+    if compress_ratio > 1 or exl3_only(vllm_config) is None:
+        return config
+    unscaled = {"factor": 1.0, "original_max_position_embeddings": config.max_position_embeddings}
+    return SimpleNamespace(rope_theta=config.rope_theta, rope_parameters=config.rope_parameters | unscaled)
 
 
 class DeepseekV4Exl3Config(Exl3Config):
