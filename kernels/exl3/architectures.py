@@ -8,6 +8,7 @@ from .format import Exl3Error
 
 # A pack from the converter gives exllamav3's log-probabilities.
 MATCHED = (
+    "DeepseekV4ForCausalLM",
     "Gemma2ForCausalLM",
     "Gemma3ForConditionalGeneration",
     "LagunaForCausalLM",

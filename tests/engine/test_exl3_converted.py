@@ -13,9 +13,10 @@ from forkq_kernels.exl3.architectures import MATCHED
 from tests.engine.exl3_packs import CONVERTED, converted, qwen3_moe, with_mtp
 
 SERIES = ["vllm/0.35.0", "vllm/0.28.0"]
-# DeepSeek-V4's attention needs a GPU; test_dsv4_exl3.py has that pack.
+# DeepSeek-V4's attention needs a GPU; test_dsv4_generation.py has that pack.
 NAMES = sorted(path.parent.name for path in CONVERTED.glob("*/expected.json") if path.parent.name != "deepseek-v4")
-PICTURES = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "picture": True}
+# The processor of recent transformers refuses the text with which 0.28.0 profiles a vision tower.
+PICTURES = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "skip_mm_profiling": True, "picture": True}
 OPTIONS = {
     "qwen3.5": PICTURES | {"additional_config": {"gdn_prefill_backend": "triton"}},
     "qwen3-next": {"additional_config": {"gdn_prefill_backend": "triton"}},
@@ -140,11 +141,13 @@ def test_an_exl3_mtp_drafter_leaves_the_logprobs_alone(engines, series, tmp_path
 
 
 @pytest.mark.gpu
-def test_vllm_serve_answers_100_concurrent_requests(engines, series):
-    """The flags only limit its memory, so that other tests can share the GPU. It compiles and captures by default."""
+@pytest.mark.parametrize("memory", ["limited", "default"])
+def test_vllm_serve_answers_100_concurrent_requests(engines, series, memory):
+    """It compiles and captures graphs. By default it takes most of the GPU's memory, so that case must run alone."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = ["--kv-cache-memory-bytes", str(256 * 2**20), "--gpu-memory-utilization", "0.05"]
+    limits = ["--kv-cache-memory-bytes", str(256 * 2**20), "--gpu-memory-utilization", "0.05"]
+    flags = limits if memory == "limited" else []
     options = {"folder": CONVERTED / "llama", "port": port, "requests": 100, "flags": flags}
     answers, reference = (
         engines(series).run("exl3_converted:over_http", device="cuda", **options).value,

@@ -35,6 +35,10 @@ def logprobs(llm, prompt, **options):
     """Of each token of the prompt after the first, and of four greedy tokens that follow it."""
     params = SamplingParams(max_tokens=4, temperature=0, prompt_logprobs=0, logprobs=0, ignore_eos=True)
     (result,) = llm.generate([prompt], params, use_tqdm=False, **options)
+    return scored(result)
+
+
+def scored(result):
     output, tokens = result.outputs[0], result.prompt_token_ids
     steps = [*result.prompt_logprobs[1:], *output.logprobs]
     tokens = [*tokens, *output.token_ids]
@@ -127,7 +131,9 @@ def adapt(folder, adapter):
     """The log-probabilities of every token after the prompt, without and with an adapter on the head."""
     from vllm.lora.request import LoRARequest
 
-    llm = serve(folder, enable_lora=True, max_lora_rank=8, lora_target_modules=["lm_head"], max_logprobs=-1)
+    # On a GPU, vLLM's warm-up fails unless some other layer takes adapters too.
+    modules = ["lm_head"] if current_platform.is_cpu() else ["lm_head", "o_proj"]
+    llm = serve(folder, enable_lora=True, max_lora_rank=8, lora_target_modules=modules, max_logprobs=-1)
     params, rows = SamplingParams(max_tokens=1, temperature=0, logprobs=-1), []
     for request in (None, LoRARequest("head", 1, str(adapter))):
         (result,) = llm.generate(prompt_of(folder), params, lora_request=request, use_tqdm=False)

@@ -34,8 +34,13 @@ def start(model, **arguments):
             os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # that one samples in Triton's interpreter, slowly
         defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     else:
+        from triton.runtime import Autotuner
+
         from . import routers
 
+        # Tuning the kernels of gated delta networks takes minutes, and their first configurations serve as well.
+        candidates = Autotuner.prune_configs
+        Autotuner.prune_configs = lambda self, kwargs: candidates(self, kwargs)[:1]
         if not hasattr(torch.ops._moe_C, "topk_softmax"):
             routers.use_plain_torch()
         defaults |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
