@@ -81,3 +81,31 @@ def test_refresh_marks_the_patch_whose_adapter_no_longer_fits(user):
     report = user.json("refresh", "demo/1.0", "--to", "2.0", "--dry-run", status=3)
     assert [patch["status"] for patch in report["patches"]] == ["clean", "broken", "clean"]
     assert report["patches"][1]["problems"][0]["path"] == "kernels/adapters/demo/fast.py"
+
+
+BASE = "class Base:\n    def __init__(self):\n        self.width = 1\n    def apply(self): ...\ndef cut(rows, columns): ...\n"
+SUBCLASS = """from demo.util import Base, cut
+class Fast(Base):
+    def apply(self): ...
+    def prepare(self, layer):
+        return cut(1, layer.width)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("apply", "forward", "Fast.apply no longer overrides a method of a base class"),
+        ("def cut", "    def prepare(self, layer): ...\ndef cut", "Fast.prepare now overrides a new method"),
+        ("rows, columns", "columns, rows", "argument 1 was `rows`, and is `columns` now"),
+        ("width", "size", "nothing in this release has an attribute width any more"),
+    ],
+)
+def test_refresh_compares_the_releases_under_an_adapter(user, old, new, message):
+    with_adapter(user, DEMO | {"demo/util.py": BASE}, adapter=SUBCLASS)
+    user.pin("2.0", DEMO | {"demo/util.py": BASE.replace(old, new)})
+    report = user.json("refresh", "demo/1.0", "--to", "2.0", "--dry-run", status=3)
+    assert [patch["status"] for patch in report["patches"]] == ["clean", "broken", "clean"]
+    (problem,) = report["patches"][1]["problems"]
+    assert problem["path"] == "kernels/adapters/demo/fast.py"
+    assert message in problem["message"]

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from forkq.base import syntax
 from forkq.base.text import encode
@@ -34,8 +35,16 @@ def lost_attributes(edits: Sequence[Edit], result: Modules, old: Modules, new: M
                 yield Finding("member", node.attr, edit.path, number, message, line, certain=False)
 
 
+@lru_cache(maxsize=1024)
 def _has(modules: Modules, name: bytes, pattern: bytes) -> bool:
-    return any(name in data and re.search(pattern, data) for data in modules.sources.values())
+    """Whether a line with *name* matches *pattern*, which is too slow for whole files."""
+    word, search = re.compile(name + rb"\b.*\n?"), re.compile(pattern).search
+    return any(
+        search(data, data.rfind(b"\n", 0, rest.start()), rest.end())
+        for data in modules.sources.values()
+        if name in data
+        for rest in word.finditer(data)
+    )
 
 
 def changed_overrides(

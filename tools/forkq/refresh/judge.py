@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from forkq.base.tree import Changes, File, Overlay, Tree
+from forkq.base.text import encode
+from forkq.base.tree import Changes, Edit, File, Overlay, Tree
 from forkq.check.soundness import IGNORE, Finding, examine, explain, modules_of
 from forkq.check.soundness.modules import Modules
+from forkq.check.soundness.reach import Reach
 from forkq.merge.files import Carried
 from forkq.merge.lines import merge_lines
 from forkq.merge.release import Release
@@ -73,7 +75,8 @@ class Judge:
         """The new ones, and those that the old series had, without what only follows from *open_* conflicts."""
         findings = examine(stack, self.kernels, types=True)
         if not self.certain_only:
-            edits, seen = stack.edits(), {(finding.subject, finding.path, finding.line) for finding in findings}
+            edits = stack.edits() + _adapters(stack, modules)
+            seen = {(finding.subject, finding.path, finding.line) for finding in findings}
             findings += changed_calls(edits, modules, self._old_modules, self._stock, self._sources)
             findings += changed_overrides(edits, modules, self._old_modules, self._sources)
             lost = lost_attributes(edits, modules, self._old_stock, self._stock)
@@ -135,6 +138,13 @@ class Judge:
         patch.files[index] = replace(file, proposal=changes)
         patch.proposals[file.path] = write_patch("", edits_between(Overlay(self.new.tree, patch.changes), changes))
         return True
+
+
+def _adapters(stack: Stack, modules: Modules) -> list[Edit]:
+    """The reached files of the kernels that name the engine, as files that the series adds."""
+    files = {path: modules.tree[path] for path in Reach(modules, stack.upstream.kernels_path).of_stack(stack)}
+    engine = encode(stack.upstream.pin.package)
+    return [Edit(path, None, file, path) for path, file in files.items() if engine in file.data]
 
 
 def _rebased(proposal: Changes, start: Changes, final: Tree, trial: Tree) -> Changes | None:
