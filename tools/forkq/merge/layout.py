@@ -33,13 +33,14 @@ def with_comments(text: str, old: str, new: str) -> str:
         if before[comment] and not after[comment]:
             code = lines[number].rpartition(comment)[0].rstrip()
             lines[number] = code and f"{code}\n"
+    codes = list(map(skeleton, lines))
     for number, comment in comments(new):
-        if after[comment] <= before[comment]:
+        alone = their_lines[number].lstrip().startswith("#")
+        if after[comment] <= before[comment] or (alone and present[comment] >= after[comment]):
             continue
         anchor = next((line for line in map(skeleton, their_lines[number:]) if line), "")
-        places = [i for i, line in enumerate(lines) if skeleton(line) == anchor] if len(lines) > 1 else [0]
-        alone = their_lines[number].lstrip().startswith("#")
-        if len(places) != 1 or comment in lines[places[0]] or (alone and present[comment] >= after[comment]):
+        places = [i for i, code in enumerate(codes) if code == anchor] if len(lines) > 1 else [0]
+        if len(places) != 1 or comment in lines[places[0]]:
             continue
         if alone:
             *above, line = split_lines(lines[places[0]])

@@ -15,10 +15,14 @@ from forkq.refresh.calls import added_lines, nodes_on
 
 def lost_attributes(edits: Sequence[Edit], result: Modules, old: Modules, new: Modules) -> Iterator[Finding]:
     """Those that *edits* read or set, that the *old* release defined, and of which the *new* one knows nothing."""
+    series = "".join(line for edit in edits if edit.after and not edit.before for line in edit.after.lines)
+    own_names = {"".join(groups) for groups in re.findall(r"(?:def|class) (\w+)|self\.(\w+) = |\n +(\w+): ", series)}
     for edit in edits:
         text = "".join(edit.before.lines) if edit.before else ""
         for node, _, _ in nodes_on(result, edit.path, added_lines(edit)):
-            if not isinstance(node, ast.Attribute) or re.search(rf"\.{node.attr}\b", text):
+            if not isinstance(node, ast.Attribute) or node.attr in own_names or re.search(rf"\.{node.attr}\b", text):
+                continue
+            if _is_foreign(result, edit.path, node):
                 continue
             name, number, is_set = encode(node.attr), node.end_lineno or 1, isinstance(node.ctx, ast.Store)
             definition = rb"(def|class) %s\b|(\n *|self\.)%s *(: |=[^=]|,.* = )" % (name, name)
@@ -33,6 +37,14 @@ def lost_attributes(edits: Sequence[Edit], result: Modules, old: Modules, new: M
             if not own and _has(old, name, definition):
                 message = f"nothing in this release has an attribute {node.attr} any more"
                 yield Finding("member", node.attr, edit.path, number, message, line, certain=False)
+
+
+def _is_foreign(modules: Modules, path: str, node: ast.expr) -> bool:
+    """Whether it is a member of a module that was imported from another distribution, as `torch.empty` is."""
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    statements = modules.bindings(path).get(getattr(node, "id", ""), ())
+    return any(isinstance(s, ast.Import) and not modules.owns(s.names[0].name) for s in statements)
 
 
 @lru_cache(maxsize=1024)
