@@ -252,3 +252,18 @@ def test_a_change_that_the_release_has_gets_one_line(user, tmp_path, versions):
     other = user.write("new.patch", diff("demo/new.py", None, "x = 1\n"))
     assert "the release has this change already" in user.run("import", "demo/1.0", mail, other)
     assert user.listing().read_text() == "new.patch\n"
+
+
+@pytest.mark.parametrize("form", ["--oneline", "--format=medium"])
+def test_a_log_with_a_graph_keeps_every_commit(demo, tmp_path, form):
+    commits = {"demo/core.py": TRIPLED}, {"demo/new.py": "x = 1\n"}
+    log = output(history(tmp_path / "repository", DEMO, *commits), "log", "-p", "--graph", form, "base..")
+    demo.run("import", "demo/1.0", demo.write("log.txt", log))
+    assert demo.result() == TRIPLED
+    assert "+x = 1" in demo.patch("change-2").read_text()
+
+
+def test_diffs_with_different_margins_are_refused(demo):
+    parts = {"> ": FIX, "    ": diff("demo/new.py", "", "x = 1\n")}
+    text = "".join(margin + line for margin, part in parts.items() for line in part.splitlines(keepends=True))
+    assert "different ways" in demo.refused("import", "demo/1.0", demo.write("pasted.diff", text))

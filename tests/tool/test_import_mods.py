@@ -158,3 +158,27 @@ def test_a_copy_of_an_upstream_file_is_not_executed(demo, tmp_path, name):
 
 def test_a_folder_that_is_not_a_whole_installation(demo):
     assert "--overlay" in demo.refused("import", "demo/1.0", "--site", folder(demo, {"demo/core.py": TRIPLED}))
+
+
+@pytest.mark.parametrize(
+    "script", ["-i -e 's/= 2$/= 3/' -e '{}'", "-Ei.bak 's/= 2$/= 3/; {}'", "--in-place '{}\ns/= 2$/= 3/'"]
+)
+def test_each_edit_of_a_sed_script_must_take_effect(demo, script):
+    for missing in ("s/gone;long/x/", "/gone/d"):
+        path = mod(demo, f"sed {script.format(missing)} {SITE}/demo/core.py")
+        assert missing in demo.refused("import", "demo/1.0", path)
+    demo.run("import", "demo/1.0", mod(demo, f"sed {script.format('s/total/amount/g')} {SITE}/demo/core.py"))
+    assert demo.result() == TRIPLED.replace("total", "amount")
+
+
+@pytest.mark.parametrize("step", [f"cp gone.py {SITE}/demo/", f"cat gone.py >> {SITE}/demo/core.py"])
+def test_a_mod_that_goes_on_without_a_file_is_half_applied(demo, step):
+    assert "half-applied" in demo.refused("import", "demo/1.0", mod(demo, f"set +e\n{step}\n{MODS['sed']}"))
+
+
+@pytest.mark.parametrize("name", ["core.py", "demo/core.py"])
+def test_a_replacement_file_saved_on_windows_changes_only_its_edits(demo, name):
+    path = folder(demo, {name: TRIPLED.replace("\n", "\r\n")})
+    assert "CRLF" in demo.run("import", "demo/1.0", "--overlay", path)
+    assert b"\r" not in demo.patch("fix-total").read_bytes()
+    assert demo.result() == TRIPLED

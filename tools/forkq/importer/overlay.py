@@ -29,7 +29,7 @@ def capture_overlay(folder: Path, notes: list[str], stack: Stack, *, keep_going:
     refused = []
     for name in (name for name in files if not is_litter(name)):
         limits.enforce(name, (folder / name).lstat().st_size, limits.MEMBER_BYTES)
-        file, path = files[name], _destination(folder, name, files[name], stack)
+        file, path = files[name], _destination(folder, name, with_line_feeds(files[name]), stack)
         if path is None and not (name.endswith(".py") or "/" in name):
             notes.append(f"left out {name}: it lies outside the package")
         elif path is None or path in changes:
@@ -41,6 +41,9 @@ def capture_overlay(folder: Path, notes: list[str], stack: Stack, *, keep_going:
             notes.append(f"left out {name}: {obstacle.cause}")
         else:
             stock, ours = upstream.tree.get(path), stack.tree.get(path)
+            if ours and ours == with_line_feeds(ours) and file != with_line_feeds(file):
+                file = with_line_feeds(file)
+                notes.append(f"converted the CRLF line endings of {name}")
             found = stack.adopted(path, file) if ours else File(file.data)
             changes[path] = found if ours == stock else on_top(path, stock, ours, found)
             notes.append(f"{name} {'replaces' if ours else 'is added as'} {path}")
@@ -50,6 +53,10 @@ def capture_overlay(folder: Path, notes: list[str], stack: Stack, *, keep_going:
     notes += (f"left out {problem.path}: {problem.message}" for problem in refused)
     header = Header(f"Replacement files from {folder.name}")
     return Draft(folder.name, header, edits_between(stack.tree, changes))
+
+
+def with_line_feeds(file: File) -> File:
+    return File(file.data.replace(b"\r\n", b"\n"), file.mode)
 
 
 def _destination(folder: Path, name: str, file: File, stack: Stack) -> str | None:

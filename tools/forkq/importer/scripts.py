@@ -15,7 +15,7 @@ from forkq.base.text import encode
 from forkq.base.tree import File
 from forkq.importer import shell
 from forkq.importer.draft import Draft
-from forkq.importer.overlay import originals_of
+from forkq.importer.overlay import originals_of, with_line_feeds
 from forkq.importer.scratch import Launch, Scratch
 from forkq.patch import edits_between
 from forkq.patch.header import Header
@@ -25,7 +25,7 @@ _LAUNCH = (
     "import sys, sitecustomize; del sys.argv[0]; sys.path[0] = sys.argv.pop(0); sitecustomize.hooks.run(sys.argv[0])"
 )
 _COMPLAINT = re.compile(
-    r"(?im)^.*\b(not found|(could not|cannot|can't|couldn't) (find|locate|patch)|no match)\b.*$"
+    r"(?im)^.*\b(not found|(could not|cannot|can't|couldn't) (find|locate|patch)|no match|no such file)\b.*$"
     r"|^\W*(fail(ed)?|error)\b.*$"
 )
 
@@ -105,7 +105,7 @@ def run_script(
 def _require_python_script(label: str, source: bytes, stack: Stack) -> None:
     if error := syntax.compile_error(source):
         raise ForkqError(f"{label}:{error[0]} is not valid Python: {error[1]}", "Correct the script.")
-    if original := next(originals_of(label, File(source), stack.tree), None):
+    if original := next(originals_of(label, with_line_feeds(File(source)), stack.tree), None):
         raise ForkqError(
             f"{label} looks like an edited copy of {original}, not like a patch script, so it was not executed",
             f"Put it in a folder as {original}, and import that with --overlay DIR.",

@@ -4,6 +4,7 @@ Each points its program at the scratch copy, and records whether an edit took ef
 loaded, and uses only the standard library. Like those hooks, it is a guard against accidents and no sandbox.
 """
 
+import getopt
 import os
 import re
 import shutil
@@ -136,11 +137,32 @@ class Tools:
 
     def edit_in_place(self, program: str, arguments: list[str]) -> int:
         before = {word: Path(word).read_bytes() for word in arguments if os.path.isfile(word)}  # noqa: PTH113
+        if Path(program).name == "sed":
+            self._try_each_command(program, arguments)
         status = subprocess.run([program, *arguments]).returncode
         changed = any(Path(word).read_bytes() != data for word, data in before.items())
         expression = " ".join(word for word in arguments if word not in before and not word.startswith("-"))
         self.hooks.record("hit" if changed else "miss", expression)
         return status
+
+    def _try_each_command(self, sed: str, arguments: list[str]) -> None:
+        """Record which edits of a sed script take effect, by running it up to each command without writing."""
+        words = [re.sub(r"^(-[Ersz]*)i.*|^--in-place.*", lambda match: f"{match[1] or '-'}s", w) for w in arguments]
+        try:
+            options, files = getopt.gnu_getopt(words, "e:Ersz", ["expression=", "regexp-extended"])
+        except getopt.GetoptError:  # with -n or -f, only the script as a whole is judged
+            return
+        flags = [flag for flag, value in options if not value]
+        script = "\n".join(value for _, value in options if value) or (files.pop(0) if files else "")
+        ends = [match.start() for match in re.finditer(r"[;\n]|\Z", script)]
+        start, before = 0, None
+        for end in [0, *ends] if files and len(ends) > 1 else ():
+            run = subprocess.run([sed, "--sandbox", *flags, "-e", script[:end], *files], capture_output=True)
+            if run.returncode == 0:  # otherwise the command goes on past this separator
+                command = script[start:end].strip("; \t\n")
+                if re.match(r"s\W|/.*/\s*\{?\s*[acdis]", command):
+                    self.hooks.record("miss" if run.stdout == before else "hit", command)
+                start, before = end, run.stdout
 
 
 def _option(arguments: list[str], short: str, long: str) -> str | None:

@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Callable
 
+from forkq.base.errors import ForkqError
 from forkq.base.text import decode_saved, saved_encoding, split_lines
 from forkq.patch.reader import decompress
 
@@ -20,7 +21,7 @@ def to_text(name: str, data: bytes, notes: list[str]) -> str:
         notes.append("decompressed it")
     if encoding := saved_encoding(data):
         notes.append("removed the byte-order mark" if encoding == "utf-8-sig" else f"decoded {encoding.upper()}")
-    return _apply(decode_saved(data, name), notes, _colours, _line_endings)
+    return _apply(decode_saved(data, name), notes, _colours, _line_endings, _graph)
 
 
 def unwrap(text: str, notes: list[str]) -> str:
@@ -58,6 +59,12 @@ def _colours(text: str) -> tuple[str, str]:
     return _ANSI.sub("", text) if coloured else text, "removed terminal colour codes"
 
 
+def _graph(text: str) -> tuple[str, str]:
+    """The column that ``git log --graph`` draws for a history without merges."""
+    drawn = re.match(r"\* (commit )?[0-9a-f]{7,64}\b", text) and not re.search(r"^(?![*| ] |\|?$)", text, re.MULTILINE)
+    return re.sub(r"(?m)^[*| ] ?", "", text) if drawn else text, "removed the graph of `git log --graph`"
+
+
 def _web_page(text: str) -> tuple[str, str]:
     blocks = re.findall(r"<pre\b[^>]*>(.*?)</pre>", text, re.DOTALL | re.IGNORECASE) if text.lstrip()[:1] == "<" else []
     diffs = [
@@ -89,6 +96,11 @@ def _margin(text: str) -> tuple[str, str]:
         return re.sub(rf"(?m)^.{{0,{width}}}" if width else r"(?m)^ *\d+[\t:]?", "", text), "removed line numbers"
     margins = re.findall(r"^([ \t>|│]+)@@ ", text, re.MULTILINE)
     margin = min(margins, key=len, default="")
+    if set(margins) - {margin, f"{margin} "}:  # the second is a context line in the diff of a diff
+        raise ForkqError(
+            "the diff's hunks are indented or quoted in different ways, so some would be lost",
+            "Get the raw patch again; for `git log`, leave --graph out.",
+        )
     lines = ("\n" if line.rstrip() == margin.rstrip() else line.removeprefix(margin) for line in split_lines(text))
     return "".join(lines) if margin else text, "removed the indentation or quoting in front of each line"
 
