@@ -117,3 +117,15 @@ def test_a_vanished_nightly_names_the_way_out(user, tmp_path):
     shutil.rmtree(tmp_path / "cache")
     said = user.run("check", status=1)
     assert "has vanished from its index" in said and "--site DIR --replace" in said
+
+
+def test_a_known_base_keeps_a_hunk_out_of_a_twin_method(user, tmp_path):
+    body = "".join(f"        x += {number}\n" for number in range(7)) + "        return x\n\n"
+    old = f"class Runner:\n    def one(self, x):\n{body}"
+    main = f"{old}    def two(self, x):\n{body}"
+    user.pin("1.0", files(old)).pin("2.0", files(main))
+    repository = history(tmp_path / "repository", files(main), {PATH: old + main[len(old) :].replace("+= 3", "-= 3")})
+    fix = user.write("fix.patch", output(repository, "diff", "base"))
+    assert "matches in Runner.one, but was made for Runner.two" in user.refused("import", "demo/1.0", fix)
+    user.pin("1.5", files(main.replace("two", "renamed").replace("x += 0", "x += 10", 1)))
+    user.run("import", "demo/1.5", fix)

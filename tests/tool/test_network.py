@@ -198,7 +198,11 @@ def test_a_url_is_fetched_once_and_recorded(demo, serve, page, fetched):
 
 @pytest.mark.parametrize(
     ("answer", "cause"),
-    [((404, b""), "404"), ((200, b"<html>Sign in</html>"), "web page"), ((200, b"#!/bin/sh\ntrue\n"), "is a script")],
+    [
+        ((404, b""), "private repository"),
+        ((200, b"<html>Sign in</html>"), "web page"),
+        ((200, b"#!/bin/sh\ntrue\n"), "is a script"),
+    ],
 )
 def test_a_url_that_gives_no_diff(demo, serve, answer, cause):
     assert cause in demo.refused("import", "demo/1.0", f"http://{serve(lambda request: answer).host}/org/demo/pull/7")

@@ -58,6 +58,7 @@ class Importer:
         bases: Bases | None = None,
     ) -> None:
         self.series, self.bases = series, bases
+        self.known = bases or Bases(series, None)
         self.drop_native, self.keep_going, self.squash = drop_native, keep_going, squash
         self.stack = series.applied()
         self.name = _chosen_name(name, series) if name is not None else None
@@ -123,7 +124,14 @@ class Importer:
     def _diffs(self, result: Imported, text: str) -> Iterator[Draft]:
         failed = self.failed if self.keep_going else None
         return read_diffs(
-            result.source, text, result.notes, self.stack, drop_native=self.drop_native, failed=failed, bases=self.bases
+            result.source,
+            text,
+            result.notes,
+            self.stack,
+            drop_native=self.drop_native,
+            known=self.known,
+            failed=failed,
+            bases=self.bases,
         )
 
     def _add(self, result: Imported, drafts: Iterable[Draft]) -> None:

@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from forkq.base.errors import ForkqError, failures
+from forkq.base.errors import ForkqError, Problem, failures
 from forkq.base.tree import File
 from forkq.importer.applying import DoesNotApply, try_diffs
 from forkq.importer.parsing import Parsed
 from forkq.patch import FileDiff
+from forkq.patch.placement import fits, look_alike
 from forkq.queue import Series
 from forkq.queue.apply import Stack
 from forkq.queue.pinning import Origin, make_pin, release_name
@@ -40,6 +41,24 @@ class Bases:
         step = rebuild_step(base, replace(parsed.patch, files=tuple(placed)), exact)
         self._edited.update(edit.path for edit in step.edits)
         return step
+
+    def refuse_look_alikes(self, parsed: Parsed, stack: Stack) -> None:
+        """For an import without a merge: where a file's base is known, it says which method each hunk belongs to."""
+        for diff in parsed.patch.files if parsed.base_blobs else ():
+            ours = stack.tree.get(diff.old or "")
+            base, release = (
+                next(self._candidates(parsed, diff.old or "", stack), (None, None)) if ours else (None, None)
+            )
+            if not (ours and base and release):
+                continue
+            meant = {hunk.source_line: hunk for hunk in diff.hunks if fits(base.lines, hunk, hunk.old_index)}
+            placed = try_diffs(parsed, [diff], stack, []).stack.steps[0].placed
+            for hunk in (hunk for each in placed for hunk in each.hunks if hunk.source_line in meant):
+                if reason := look_alike(base.lines, meant[hunk.source_line], ours.lines, hunk):
+                    name = parsed.patch.name
+                    problem = Problem(f"the hunk's place is wrong: {reason}", patch=name, path=diff.path)
+                    hint = f"It was made against {release.pin.name}: add --3way to merge it."
+                    raise DoesNotApply(f"{name} does not apply to {stack.upstream.pin.name}", hint, [problem])
 
     def _find(self, parsed: Parsed, diff: FileDiff, stack: Stack, notes: list[str]) -> tuple[File, FileDiff] | None:
         """The true base of *diff*, and *diff* as it fits there."""

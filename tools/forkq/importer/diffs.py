@@ -29,11 +29,12 @@ def read_diffs(
     drop_native: bool,
     failed: list[Problem] | None = None,
     bases: Bases | None = None,
+    known: Bases | None = None,
 ) -> Iterator[Draft]:
     """A draft for each commit in *text*, made against *stack* as it is when that draft is asked for.
 
     With a list *failed*, it keeps going: the problems of a commit go there, and links and binaries are left out.
-    With *bases*, a draft is made against its own base instead.
+    With *bases*, a draft is made against its own base instead. Without, *known* bases only check where hunks went.
     """
     allowed = Omissions(native=drop_native, unsupported=failed is not None)
     messages = _commits(label, text, notes, stack, allowed)
@@ -43,6 +44,8 @@ def read_diffs(
         name = f"{label}, commit {number}" if several else label
         try:
             parsed, edits, unplaced = _read(name, message, stack, notes, allowed, bases)
+            if edits and known and not bases:
+                known.refuse_look_alikes(parsed, stack)
         except AlreadyUpstream as error:
             notes.append(error.message)
             present += 1

@@ -119,6 +119,16 @@ def doubt(lines: Sequence[str], hunk: Hunk, stated: int | None, *, shifted: bool
     return None
 
 
+def look_alike(base: Sequence[str], meant: Hunk, lines: Sequence[str], placed: Hunk) -> str | None:
+    """Why *placed*, in *lines*, is in another definition of *base* than the one for which *meant* was made there."""
+    wanted = _definitions(base, meant.old_index + meant.context[0])
+    found = _definitions(lines, placed.old_index + placed.context[0])
+    in_base = (_definitions(base, index + 1) for index, line in enumerate(base) if _DEFINITION.match(line))
+    if wanted and found != wanted and found in in_base:
+        return f"it matches in {'.'.join(reversed(found))}, but was made for {'.'.join(reversed(wanted))}"
+    return None
+
+
 def _near_matches(lines: Sequence[str], hunk: Hunk, stated: int) -> Iterator[int]:
     """The places, closer to *stated* than *hunk* is, that lack only a line or two of it: its code, edited."""
     wanted = {line for line in hunk.old if re.search(r"\w", line)}
