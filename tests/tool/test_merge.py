@@ -636,6 +636,11 @@ def test_upstreams_own_way_to_set_an_attribute_is_proposed_in_place_of_the_patch
     assert texts(carry(base, mine, theirs).proposal) == {PATH: theirs}
 
 
+def test_a_commented_function_that_upstream_took_whole_needs_no_person():
+    base, mine = function("a = old(x)", "check(a)", "return a"), function("# Why.", "b = new(x, 1)", "return b")
+    assert carry(base, mine, mine.replace("(x, 1)", "(x,1)")).status == "upstream"
+
+
 def test_an_alias_goes_below_its_target():
     target = "def by_sea(): ...\n"
     carried = carry("x = 1\n", f"x = 1\n{target}default = by_sea\n", f"x = 1\ndef other(): ...\n{target}")

@@ -42,7 +42,7 @@ class Plan:
     def needs_no_merge(self, old: Item, new: Item) -> bool:
         """Upstream left the statement alone, or made just the patch's change."""
         found = self.locator.find(old)
-        return found is not None and (is_untouched(old, found) or (found.means(new) and "#" not in new.code))
+        return found is not None and (is_untouched(old, found) or (found.means(new) and not old.means(new)))
 
     def target(self, item: Item) -> Item:
         if not (found := self.locator.find(item)):
