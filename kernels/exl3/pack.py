@@ -56,6 +56,11 @@ class Pack:
             renamed = ((rename(f"{name}.weight") or "", entry) for name, entry in index.items())
             index.update({new.removesuffix(".weight"): entry for new, entry in renamed if new.endswith(".weight")})
 
+    @property
+    def has_head(self) -> bool:
+        """If so, exllamav3 uses it, whatever config.json says about tied embeddings."""
+        return HEAD in self.layers or HEAD in self.plain
+
     def is_head(self, name: str) -> bool:
         return normal_form(name, self.depth) == HEAD
 

@@ -157,7 +157,7 @@ def llama(with_fp8=False):
 
 
 def qwen3_moe(intermediate=256):
-    """Tied embeddings beside a quantized head; experts at one rate in the first layer, at many in the second."""
+    """Tied embeddings and no head; experts at one rate in the first layer, at many in the second."""
     pack = transformer(
         "Qwen3MoeForCausalLM",
         "qwen3_moe",
@@ -170,6 +170,7 @@ def qwen3_moe(intermediate=256):
         tie_word_embeddings=True,
     )
     del pack.twin["lm_head.weight"]
+    pack.tensors = pack.without("lm_head.").tensors
     for index in range(2):
         attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
         for name, inputs, outputs in (("q", 256, 512), ("k", 256, 128), ("v", 256, 128), ("o", 512, 256)):

@@ -54,6 +54,7 @@ def cases(tmp_path_factory):
     save_file(factors, root / "adapter/adapter_model.safetensors")
     mistral, laguna = converted("llama"), converted("laguna")
     mistral.config |= {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": None}
+    mistral.config["tie_word_embeddings"] = True  # which the pack's own head overrides
     laguna.tensors["model.layers.1.mlp.experts.e_score_correction_bias"] = torch.tensor([9.0, 9.0, 0.0, 0.0])
     return {name: ("score", {"folder": CONVERTED / name, **OPTIONS.get(name, {})}) for name in NAMES} | {
         "unchecked": ("score", {"folder": mistral.save(root / "unchecked"), **like("llama")}),
@@ -104,7 +105,11 @@ def test_a_pack_gives_exllamav3s_logprobs(run, series, device, name):
 def test_the_log_warns_of_an_architecture_that_was_not_checked(run, series):
     outcome = run(series, "cpu", "unchecked")
     assert "EXL3 packs of MistralForCausalLM have not been checked against exllamav3" in outcome.log
-    assert (outcome.value["logprobs"][:-4] - expected("llama")).abs().mean() < 0.08
+
+
+def test_a_stored_head_is_used_though_the_config_says_tied(run, series, cases):
+    assert json.loads((cases["unchecked"][1]["folder"] / "config.json").read_text())["tie_word_embeddings"]
+    assert (run(series, "cpu", "unchecked").value["logprobs"][:-4] - expected("llama")).abs().mean() < 0.08
 
 
 def test_a_routing_bias_is_loaded_or_its_loss_reported(run, series):

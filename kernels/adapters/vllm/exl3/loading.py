@@ -48,6 +48,8 @@ def build(initialize: Callable[[], nn.Module], vllm_config: VllmConfig, model_co
     pack = Pack(config.catalog, config.hf_config, drafter)
     if model_config.hf_config.model_type in ALWAYS_TIED:
         model_config.hf_config.tie_word_embeddings = True
+    elif pack.has_head:
+        model_config.hf_config.tie_word_embeddings = model_config.hf_text_config.tie_word_embeddings = False
     token = BUILDING.set((config, pack))
     try:
         model = initialize()
