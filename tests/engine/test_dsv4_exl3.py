@@ -175,6 +175,23 @@ def test_an_fp8_checkpoint_loads_as_in_stock(series, engines, outcome, folders):
     assert outcome[1][0]["fp8"] == stock
 
 
+def test_a_pack_avoids_the_faults_of_stock_0_28(engines, folders):
+    (found,) = engines("vllm/0.28.0").run("dsv4_exl3:faults_of_0_28", ranks=1, folder=folders["converted"]).value
+    (kernels, breaks), (stock_kernels, stock_breaks) = found
+    assert kernels.count("mhc_post_tilelang") == stock_kernels.count("mhc_fused_tilelang") == 2
+    assert "mhc_fused_tilelang" not in kernels
+    assert (breaks, stock_breaks) == (2, 0)
+
+
+def test_the_small_batch_kernel_explains_the_error_of_stock_0_28(engines, folders):
+    """On a GPU it was 0.40, of which the FP8 cache is a part."""
+    ids = torch.randint(7, 384, (2, 320), generator=torch.Generator().manual_seed(0))
+    options = {"folder": folders["converted"] / "twin", "ids": ids, "prompt_tokens": 160, "shim": False}
+    cost = engines("vllm/0.28.0").run("dsv4_reference:cost_of_overlapping_splits", **options).value
+    print(f"overlapping splits cost {cost:.2f}")
+    assert 0.35 < cost < 0.42
+
+
 @pytest.mark.gpu
 def test_on_the_kernels(series, engines, folders, packs, inputs):
     run = engines(series).run

@@ -18,11 +18,12 @@ PACK = CONVERTED / "deepseek-v4"
 EXPECTED = json.loads((PACK / "expected.json").read_text())
 # What stock vLLM serves to show how close the FP8 cache lets any checkpoint come. In 0.28.0, wo_a must be FP8.
 BASELINE = {"vllm/0.35.0": "bf16", "vllm/0.28.0": "fp8"}
-# The FP8 checkpoint avoids two faults of stock 0.28.0: it applies YaRN to layers without a compressor too, which
-# dsv4-exl3.patch mends for packs, and its piecewise graphs give wrong results.
+# The FP8 runs go around the three faults of stock 0.28.0 that dsv4-exl3.patch mends for packs: no YaRN, graphs of more
+# than 16 tokens, and breakable graphs from the first import. They test the explanation; the pack tests the patch.
 NO_YARN = {"rope_scaling": {"type": "yarn", "factor": 1.0, "original_max_position_embeddings": 2048}}
 FP8_CONFIG = {"vllm/0.35.0": {}, "vllm/0.28.0": NO_YARN}
-FP8_GRAPHS = {"vllm/0.35.0": {}, "vllm/0.28.0": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+FP8_GRAPH_SIZE = {"vllm/0.35.0": 16, "vllm/0.28.0": 32}
+FP8_ENV = {"vllm/0.35.0": {}, "vllm/0.28.0": {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}}
 PHASES = ["prefill", "decode", "short prompt"]
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, len(EXPECTED["token_ids"]), 160  # both phases pass a multiple of 128
 # Stock's output projection needs DeepGEMM, whose warm-up would compile kernels for every batch size.
@@ -49,11 +50,15 @@ def as_fp8(pack, **changes):
 
 @pytest.fixture(scope="module")
 def checkpoints(series, tmp_path_factory):
-    """Each checkpoint, the same weights in bf16, and what it changes in the default CUDA graphs."""
+    """Each checkpoint, the same weights in bf16, the size of its CUDA graphs, and its environment."""
     root, pack = tmp_path_factory.mktemp("dsv4-generation"), converted("deepseek-v4")
     decoded = pack.save(root / "exl3") / "twin"
     fp8 = as_fp8(pack, **FP8_CONFIG[series]).save(root / "fp8", **dsv4.CONFIG["quantization_config"])
-    return {"exl3": (PACK, decoded, {}), "bf16": (decoded, decoded, {}), "fp8": (fp8, fp8 / "twin", FP8_GRAPHS[series])}
+    return {
+        "exl3": (PACK, decoded, 16, {}),
+        "bf16": (decoded, decoded, 16, {}),
+        "fp8": (fp8, fp8 / "twin", FP8_GRAPH_SIZE[series], FP8_ENV[series]),
+    }
 
 
 def batches():
@@ -62,9 +67,9 @@ def batches():
     return [[EXPECTED["token_ids"], *others.tolist()], [EXPECTED["token_ids"][:14]]]
 
 
-def measure(engine, folder, decoded, graphs, switches):
-    options = {"folder": folder, "batches": batches(), "new_tokens": NEW_TOKENS, **graphs}
-    outcome = engine.run("dsv4_generation:generate", device="cuda", env=DEEP_GEMM | switches, **options)
+def measure(engine, folder, decoded, graph_size, env, switches):
+    options = {"folder": folder, "batches": batches(), "new_tokens": NEW_TOKENS, "graph_size": graph_size}
+    outcome = engine.run("dsv4_generation:generate", device="cuda", env=DEEP_GEMM | env | switches, **options)
     tokens, logprobs = outcome.value["tokens"], outcome.value["logprobs"]
     reference = engine.run("dsv4_reference:logprobs", shim=False, folder=decoded, batches=tokens).value
     batch, alone = ((found - exact).abs() for found, exact in zip(logprobs, reference, strict=True))
@@ -113,24 +118,16 @@ def test_the_pack_gives_exllamav3s_logprobs(measured):
     assert "have not been checked" not in found["log"]
 
 
-def expect_stocks_fault(request, series, faulty):
-    if series == "vllm/0.28.0" and faulty:
-        reason = "stock 0.28.0 is wrong in CUDA graphs too; see docs/patches/dsv4-exl3.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-
-
 @pytest.mark.parametrize("phase", PHASES)
-def test_the_pack_is_as_close_to_transformers_as_stock_can_be(request, measured, series, phase):
+def test_the_pack_is_as_close_to_transformers_as_stock_can_be(measured, series, phase):
     """Other near ties fall the other way in each engine, hence the margin. One short prompt is too few to compare."""
     found, stock = measured("exl3")[phase], measured(f"stock {BASELINE[series]}")[phase]
-    expect_stocks_fault(request, series, phase != "prefill")
     assert found < (0.2 if phase == "short prompt" else min(1.1 * stock, 0.08))
 
 
 @pytest.mark.parametrize("phase", PHASES)
-def test_the_triton_back_end_is_at_least_as_close_to_transformers_as_stock(request, measured, series, phase):
+def test_the_triton_back_end_is_at_least_as_close_to_transformers_as_stock(measured, phase):
     found, stock = measured("triton fp8"), measured("stock fp8")
     assert "Using the triton back end" in found["log"]
     assert found[phase] <= stock[phase] or phase == "short prompt"
-    expect_stocks_fault(request, series, phase == "decode")
     assert max(found[phase], stock[phase]) < 0.3

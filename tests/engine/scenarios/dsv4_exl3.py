@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import sys
 from functools import partial
 from unittest import mock
 
 import torch
 from vllm import ModelRegistry
+from vllm.compilation import breakable_cudagraph
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import sparse_attn_indexer
@@ -72,6 +74,32 @@ def compress(attention, x):
     with mock.patch.object(attention.indexer.weights_proj, "forward", lambda x: (None, None)):
         _, main, indexer, _ = attention._run_parallel_input_projections(x.to(DEVICE))
     return {"compressor": main.cpu(), "indexer.compressor": indexer.cpu()}
+
+
+def small_batch_kernels(folder):
+    """The kernels with which 0.28 joins the hyper-connections of a layer, for one token."""
+    layer, kernels = network(folder, 1)[0].model.layers[1], mock.Mock()
+    x, hc = torch.zeros(1, layer.hidden_size).bfloat16(), layer.hc_mult
+    with (
+        mock.patch.dict(sys.modules, {"vllm.model_executor.kernels.mhc.tilelang_kernels": kernels}),
+        mock.patch.object(layer.attn, "forward", return_value=x),
+        mock.patch.object(layer.ffn, "forward", return_value=x),
+    ):
+        layer(x, None, None, torch.zeros(1, hc, 1), torch.zeros(1, hc, hc), x.repeat(hc, 1)[None])
+    return [name for name, _, _ in kernels.mock_calls]
+
+
+def graph_breaks(folder):
+    """How often attention leaves a piecewise graph of 0.28, when the model was imported before they were on."""
+    with mock.patch.dict(os.environ, VLLM_USE_BREAKABLE_CUDAGRAPH="1"):
+        attention, capture = network(folder, 1)[0].model.layers[0].attn, mock.Mock()
+    with (
+        mock.patch.object(breakable_cudagraph.BreakableCUDAGraphCapture, "current", lambda: capture),
+        mock.patch.multiple(attention, forward_mqa=mock.DEFAULT, _prepare_and_attn=mock.DEFAULT),
+    ):
+        attention._sparse_indexer_and_attn(*[None] * 8)
+        attention._prepare_and_attn_eager(*[None] * 8)
+    return capture.add_eager.call_count
 
 
 def check(packs, inputs, rank, ranks, init_method):
@@ -143,6 +171,12 @@ def describe(folder):
             contents = parameter.data.contiguous().flatten().view(torch.uint8).numpy()
             described[role, name] = parameter.dtype, parameter.shape, hashlib.sha256(contents).hexdigest()
     return described
+
+
+def faults_of_0_28(folder, rank, world_size, init_method):
+    """For a pack, and for its twin, which the patch leaves alone."""
+    with tensor_parallel(rank, world_size, init_method, engine_config(folder)):
+        return [(small_batch_kernels(path), graph_breaks(path)) for path in (folder, folder / "twin")]
 
 
 def on_cpu(packs, inputs, sizes):

@@ -8,7 +8,7 @@ from vllm import SamplingParams
 from .exl3_converted import scored, serve
 
 
-def generate(folder, batches, new_tokens, **graphs):
+def generate(folder, batches, new_tokens, graph_size):
     """For each batch of equally long prompts, the prompts with their sampled continuations, and their logprobs."""
     graph = torch.cuda.CUDAGraph
     replay = mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay).start()
@@ -18,7 +18,8 @@ def generate(folder, batches, new_tokens, **graphs):
         kv_cache_dtype="fp8",
         kv_cache_memory_bytes=2 * 2**30,
         max_num_batched_tokens=max(sum(map(len, batch)) for batch in batches),
-        compilation_config={"cudagraph_capture_sizes": [16], **graphs},
+        max_num_seqs=graph_size,
+        compilation_config={"cudagraph_capture_sizes": [graph_size]},
         kernel_config={"enable_jit_warmup": False},
     )
     params = SamplingParams(max_tokens=new_tokens, seed=0, prompt_logprobs=0, logprobs=0, ignore_eos=True)
