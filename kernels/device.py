@@ -1,5 +1,8 @@
 """What the kernels know about the GPU, and how they use programmatic dependent launch (PDL)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
@@ -9,12 +12,15 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+from . import tuning
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Gpu(NamedTuple):
     arch: int  # 90 for sm_90; 0 for Triton's interpreter and for GPUs of other makers
     multiprocessors: int
+    table: tuning.Table = tuning.Table()
 
     @property
     def has_ptx(self) -> bool:
@@ -34,8 +40,23 @@ class Gpu(NamedTuple):
         return self.arch == 90
 
 
+_ASSUMED: ContextVar[Gpu | None] = ContextVar("assumed_gpu", default=None)
+
+
+@contextmanager
+def assuming(gpu: Gpu) -> Iterator[None]:
+    """Make ``gpu_of`` return this, for instance to try another tuning table."""
+    token = _ASSUMED.set(gpu)
+    try:
+        yield
+    finally:
+        _ASSUMED.reset(token)
+
+
 def gpu_of(device: torch.device) -> Gpu:
     """The GPU that a kernel on tensors of ``device`` is compiled for."""
+    if assumed := _ASSUMED.get():
+        return assumed
     if INTERPRETED:  # it runs programs one after another, so few are fastest
         return Gpu(0, 2)
     if device.type != "cuda":  # compiling offline, for a GPU of an H200's size
@@ -43,10 +64,17 @@ def gpu_of(device: torch.device) -> Gpu:
     return _query(device)
 
 
+def name_of(device: torch.device) -> str:
+    """What a tuning table is filed under. GPUs of one name differ in size, as do the slices of one GPU."""
+    properties = torch.cuda.get_device_properties(device)
+    return f"{properties.name}, {properties.multi_processor_count} SMs"
+
+
 @cache
 def _query(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(0 if torch.version.hip else 10 * properties.major + properties.minor, properties.multi_processor_count)
+    arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
+    return Gpu(arch, properties.multi_processor_count, tuning.load(name_of(device)))
 
 
 @triton.jit

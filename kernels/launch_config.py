@@ -1,7 +1,7 @@
 """The launch configuration of a matrix product.
 
-Each family's ``heuristics`` module chooses one from the shape and the GPU, and its kernels only read it. Nothing is
-autotuned at run time, so any call can be captured in a CUDA graph.
+Each family's ``heuristics`` module takes one from the GPU's tuning table, or else chooses one from the shape, and its
+kernels only read it. Nothing is autotuned at run time, so any call can be captured in a CUDA graph.
 """
 
 from typing import NamedTuple
@@ -26,3 +26,12 @@ class LaunchConfig(NamedTuple):
     split_k: int = 1  # programs that share a tile's steps; the next kernel adds their partial sums
     fragment_width: int = 4  # see trellis.operand_order
     split_halves: bool = False  # see trellis.decode_strips
+
+    def settings(self) -> dict[str, object]:
+        """The fields that are not at their defaults."""
+        defaults = self._field_defaults
+        return {name: value for name, value in self._asdict().items() if (name, value) not in defaults.items()}
+
+
+# A configuration for each product of a layer. An empty plan dequantizes the weight for cuBLAS.
+Plan = tuple[LaunchConfig, ...]

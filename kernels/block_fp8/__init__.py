@@ -11,7 +11,7 @@ import torch
 
 from ..device import INTERPRETED, gpu_of
 from ..inverse_rope import check_rope, inverse_rope
-from ..launch_config import LaunchConfig
+from ..launch_config import LaunchConfig, Plan
 from . import heuristics, stream_k, tma
 from .e4m3 import dequantize
 
@@ -68,8 +68,24 @@ def _stream_k_config(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, in
     return heuristics.stream_k_config(rows, groups, len(weight) // groups, k, block[1], fuses_rope, multiprocessors)
 
 
-def _choose_config(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int]) -> LaunchConfig | None:
-    """None stands for dequantizing the weight for cuBLAS."""
+def _tuned(
+    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int], fuses_rope: bool
+) -> Plan | None:
+    table = gpu_of(x.device).table
+    if not table.entries:
+        return None
+    rows, groups, k = x.shape
+    name = heuristics.layer_name(groups, len(weight) // groups, k, block, scale.dtype in E8M0, fuses_rope)
+    return table.find(name, rows)
+
+
+def choose_config(
+    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]
+) -> LaunchConfig | None:
+    """For ``x`` [tokens, groups, K]. None stands for dequantizing the weight for cuBLAS."""
+    plan = _tuned(x, weight, scale, block, fuses_rope=False)
+    if plan is not None and all(tma.supports(x, weight, block, config) for config in plan if config.tma):
+        return plan[0] if plan else None
     gpu = gpu_of(x.device)
     if gpu.is_hopper and len(x) in heuristics.TMA_ROWS:
         config = heuristics.tma_config(len(x), *weight.shape, gpu.multiprocessors)
@@ -103,7 +119,7 @@ def matmul(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tu
         return x.new_empty(*x.shape[:-1], len(weight) // groups)
     if x.is_cpu and not INTERPRETED:
         return matmul_reference(x, weight, scale, block)
-    config = _choose_config(grouped, weight, block)
+    config = choose_config(grouped, weight, scale, block)
     if config is None:
         out = x.new_empty(tokens, groups, len(weight) // groups)
         dense = dequantize(weight, scale, block).unflatten(0, (groups, -1))
@@ -137,7 +153,7 @@ def unrotate_matmul(
         raise ValueError(f"{heads} heads of {head} do not divide into groups for a {list(weight.shape)} weight")
     if 0 < tokens <= heuristics.MAX_FUSED_ROPE_ROWS and o.stride()[1:] == (head, 1) and (INTERPRETED or not o.is_cpu):
         x = o.view(tokens, groups, k)
-        config = _stream_k_config(x, weight, block, fuses_rope=True)
+        (config,) = _tuned(x, weight, scale, block, True) or (_stream_k_config(x, weight, block, fuses_rope=True),)
         if head % config.block_k == 0 and cos_sin.shape[1] <= config.block_k:
             rope = stream_k.Rope(positions.contiguous(), cos_sin.contiguous(), head)
             return stream_k.multiply(x, weight, scale, block, config, rope)

@@ -16,6 +16,11 @@ MAX_FUSED_ROPE_ROWS = 16
 TMA_ROWS = range(17, 257)
 
 
+def layer_name(groups: int, n: int, k: int, block: tuple[int, int], e8m0: bool, fuses_rope: bool) -> str:
+    shape = f"{groups}x{k}x{n}" if groups > 1 else f"{k}x{n}"
+    return f"fp8:{shape}:{block[0]}x{block[1]}:{'e8m0' if e8m0 else 'fp32'}{':rope' * fuses_rope}"
+
+
 def max_stream_k_rows(scale_k: int) -> int:
     """The largest batch that the stream-K kernel takes: two tiles. Beyond it, dequantizing for cuBLAS is faster."""
     return 128 if scale_k >= 128 else 64

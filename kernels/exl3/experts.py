@@ -9,7 +9,7 @@ from torch import Tensor
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from .format import BLOCK
 from .gemm import multiply
-from .heuristics import gemm_config
+from .heuristics import experts_plan
 from .linear import linear_reference, per_member
 from .packed import Packed
 from .rotations import hadamard, rotate_in, rows_per_program, sum_splits
@@ -147,10 +147,7 @@ def fused_experts(
     gpu = gpu_of(x.device)
     experts, shares = experts.contiguous(), shares.contiguous()
     (tokens, top_k), pairs, count = experts.shape, experts.numel(), len(down.svh)
-    all_experts = all_experts or count
-    rows = triton.cdiv(4 * pairs, 3 * all_experts)  # a third above the mean, so that most experts fit one block
-    chosen = triton.cdiv(min(pairs, all_experts) * count, all_experts)
-    first, second = gemm_config(gate_up, rows, gpu, chosen), gemm_config(down, rows, gpu, chosen)
+    first, second = experts_plan(gate_up.shape, down.shape, tokens, top_k, all_experts or count, gpu)
     routes = route(experts, count, first.block_m)
     partials = multiply(
         rotate_in(per_member(x, gate_up), gate_up, first.fragment_width, experts), gate_up, first, routes

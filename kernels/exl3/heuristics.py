@@ -1,12 +1,48 @@
 """Launch configurations for EXL3, tuned on an H200 at 4096 × 8192 and on DeepSeek-V4-Flash's experts."""
 
+from functools import lru_cache
+
 import triton
 
 from ..device import Gpu
-from ..launch_config import LaunchConfig
-from .packed import Packed
+from ..launch_config import LaunchConfig, Plan
+from .format import TILE
+from .packed import Shape
 
 BLOCK_K = 64  # 128 was no faster
+
+
+def layer_name(weight: Shape) -> str:
+    runs = (f"{outputs}:{width / TILE:g}:{codebook}" for outputs, width, codebook in weight.runs)
+    return f"exl3:{weight.inputs}x{'+'.join(runs)}"
+
+
+def experts_name(gate_up: Shape, down: Shape, top_k: int, all_experts: int) -> str:
+    """Empty if the experts differ in rate: such a layer cannot be tuned."""
+    if len(gate_up.runs) > 1 or len(down.runs) > 1:
+        return ""
+    held = f"{down.experts}of{all_experts}" if down.experts != all_experts else all_experts
+    rates = dict.fromkeys(f"{width / TILE:g}:{codebook}" for _, width, codebook in (*gate_up.runs, *down.runs))
+    return f"experts:{held}x{gate_up.inputs}x{down.inputs}:top{top_k}:{'+'.join(rates)}"
+
+
+@lru_cache(maxsize=16384)
+def linear_plan(weight: Shape, rows: int, gpu: Gpu) -> Plan:
+    tuned = gpu.table.find(layer_name(weight), rows)
+    if tuned is not None:
+        return tuned
+    return (gemm_config(weight, rows, gpu),) if rows <= max_fused_rows(gpu) else ()
+
+
+@lru_cache(maxsize=16384)
+def experts_plan(gate_up: Shape, down: Shape, tokens: int, top_k: int, all_experts: int, gpu: Gpu) -> Plan:
+    """The configurations of both products. They have the same ``block_m``."""
+    if tuned := gpu.table.find(experts_name(gate_up, down, top_k, all_experts), tokens):
+        return tuned
+    pairs = tokens * top_k
+    rows = triton.cdiv(4 * pairs, 3 * all_experts)  # a third above the mean, so that most experts fit one block
+    chosen = triton.cdiv(min(pairs, all_experts) * down.experts, all_experts)
+    return gemm_config(gate_up, rows, gpu, chosen), gemm_config(down, rows, gpu, chosen)
 
 
 def max_fused_rows(gpu: Gpu) -> int:
@@ -17,7 +53,7 @@ def max_fused_rows(gpu: Gpu) -> int:
     return 1024 if gpu.arch >= 120 else 256
 
 
-def gemm_config(weight: Packed, rows: int, gpu: Gpu, experts: int | None = None) -> LaunchConfig:
+def gemm_config(weight: Shape, rows: int, gpu: Gpu, experts: int | None = None) -> LaunchConfig:
     """The configuration for ``rows`` rows, or for about that many in each of ``experts`` experts."""
     max_block_m = 32 if not gpu.is_hopper else 128 if experts else 256
     block_m = min(max_block_m, max(8, triton.next_power_of_2(rows)))
@@ -28,10 +64,10 @@ def gemm_config(weight: Packed, rows: int, gpu: Gpu, experts: int | None = None)
         occupancy, fragment_width, split_halves = min(4, 256 // block_m), 2, False
     else:  # with two warps, Triton uses mma.sync on every architecture
         large = row_blocks * weight.inputs * weight.outputs >= 1 << 25
-        few_registers = block_m == 8 or (block_m == 16 and all(run.trellis.shape[-1] <= 64 for run in weight.runs))
+        few_registers = block_m == 8 or (block_m == 16 and all(width <= 64 for _, width, _ in weight.runs))
         block_n, warps = 128 if large and few_registers else 64, 2
         occupancy = 4 if block_n == 128 and not experts else 8
-        split_halves = block_m <= 16 and all(run.codebook != "mul1" for run in weight.runs)
+        split_halves = block_m <= 16 and all(codebook != "mul1" for _, _, codebook in weight.runs)
         fragment_width = 2 if split_halves else 4
     splits = triton.cdiv(occupancy * gpu.multiprocessors * 15 // 16, row_blocks * weight.outputs // block_n)
     return LaunchConfig(

@@ -9,7 +9,7 @@ from ..launch_config import LaunchConfig
 from .dequantize import dequantize
 from .format import BLOCK, TILE, decode, rotate
 from .gemm import multiply
-from .heuristics import gemm_config, max_fused_rows
+from .heuristics import gemm_config, linear_plan
 from .packed import Packed
 from .rotations import rotate_in, rotate_out
 
@@ -23,14 +23,19 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, dtype: torch.d
     zero padding. Nothing is kept between calls, so any stream may make one and a CUDA graph may hold it.
     """
     x = per_member(x, weight)
-    out = x.new_empty(len(x), weight.outputs, dtype=dtype)
-    if x.device.type == "cpu":
+    out = x.new_empty(x.shape[0], weight.outputs, dtype=dtype)
+    if x.is_cpu:
         return out.copy_(linear_reference(x, weight, bias))
-    if len(x) > max_fused_rows(gpu_of(x.device)):
-        dequantized_linear(x, weight, bias, out)
-    elif len(x):
-        fused_linear(x, weight, bias, out)
+    if x.shape[0]:
+        triton_linear(x, weight, bias, out)
     return out
+
+
+def triton_linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
+    if plan := linear_plan(weight.shape, x.shape[0], gpu_of(x.device)):
+        fused_linear(x, weight, bias, out, plan[0])
+    else:
+        dequantized_linear(x, weight, bias, out)
 
 
 def per_member(x: Tensor, weight: Packed) -> Tensor:
@@ -46,7 +51,7 @@ def per_member(x: Tensor, weight: Packed) -> Tensor:
 def fused_linear(
     x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, config: LaunchConfig | None = None
 ) -> None:
-    config = config or gemm_config(weight, len(x), gpu_of(x.device))
+    config = config or gemm_config(weight.shape, len(x), gpu_of(x.device))
     rotate_out(multiply(rotate_in(x, weight, config.fragment_width), weight, config), weight, bias, out)
 
 

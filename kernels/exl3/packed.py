@@ -20,6 +20,15 @@ class Run(NamedTuple):
         return self.trellis.shape[2] * TILE
 
 
+class Shape(NamedTuple):
+    """What the choice of a launch configuration knows about a weight."""
+
+    inputs: int
+    runs: tuple[tuple[int, int, str], ...]  # outputs, 16·bits and codebook
+    outputs: int
+    experts: int = 1
+
+
 class Packed(NamedTuple):
     """The *members* of a fused layer, such as q, k and v, side by side, for one or more experts.
 
@@ -44,6 +53,12 @@ class Packed(NamedTuple):
     @property
     def outputs(self) -> int:
         return self.svh.shape[1]
+
+    @property
+    def shape(self) -> Shape:
+        experts, outputs = self.svh.shape
+        runs = [((size := run.trellis.shape)[2] * TILE, size[3], run.codebook) for run in self.runs]
+        return Shape(self.suh.shape[2], tuple(runs), outputs, experts)
 
     def member(self, index: int, expert: int = 0) -> tuple[Tensor, Tensor, Tensor, str]:
         """Views of one member's trellis, suh and svh, and its codebook."""

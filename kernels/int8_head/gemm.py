@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
-from .heuristics import gemm_config
+from .heuristics import gemm_config, layer_name
 from .weights import FP32_SLACK, Int8Head
 
 # Token tiles that sweep the vocabulary together: their planes stay in L2, and each weight is read once for them all.
@@ -175,7 +175,7 @@ def multiply(
     """
     tokens, (outputs, padded) = len(x), head.values.shape
     gpu = gpu_of(x.device)
-    config = gemm_config(tokens, gpu)
+    config = gemm_config(tokens, gpu, layer_name(head.hidden, outputs))
     token_tiles = triton.cdiv(tokens, config.block_m)
     # The planes are padded to whole tiles, because a TMA load beyond the last row is slow.
     planes = x.new_empty((2 * token_tiles * config.block_m, padded), dtype=torch.int8)

@@ -5,6 +5,7 @@ Each fits the 99 KiB of shared memory of sm_86, sm_89 and sm_12x. No larger one,
 
 from ..device import Gpu
 from ..launch_config import LaunchConfig
+from ..tuning import size_class
 
 # For batches of one tile. With a block_m below 64, TMA is no faster than pointers, and its descriptors cost host time.
 GEMM = (
@@ -25,7 +26,18 @@ RECOMPUTE = (
 )
 
 
-def gemm_config(rows: int, gpu: Gpu) -> LaunchConfig:
+def layer_name(hidden: int, outputs: int) -> str:
+    return f"head:{hidden}x{outputs}"
+
+
+def size_for(rows: int) -> int:
+    """``warm_up`` makes one call for all batches of up to 4 rows, and one for all of more than 64."""
+    return min(max(size_class(rows), 4), 128)
+
+
+def gemm_config(rows: int, gpu: Gpu, layer: str = "") -> LaunchConfig:
+    if tuned := gpu.table.find(layer, size_for(rows)):
+        return tuned[0]
     config = next((config for config in GEMM if rows <= config.block_m), LARGE_GEMM)
     return config if gpu.has_tma else config._replace(tma=False)
 

@@ -1,20 +1,13 @@
-"""GPU timing for the benchmarks: graph replay, a cold L2, the read floor, and tables.
+"""What the GPU benchmarks share: the timing that the wheel's own command uses, and targets."""
 
-A decode step reads each weight once, so a kernel that finds its weights in L2 is timed wrongly. Make
-``cold_copies(nbytes)`` copies of the weights, and give ``replay_us`` one call for each.
-"""
-
-import statistics
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
 
 import torch
 import triton
-import triton.language as tl
 
-# A graph's own launch costs a few microseconds, which this many calls make negligible.
-MIN_CALLS_PER_GRAPH = 24
+from forkq_kernels.command.timing import cold_copies, print_table, read_floor_us, replay_us
+
+__all__ = ["check_target", "cold_copies", "print_table", "read_floor_us", "replay_us", "require_gpu"]
 
 
 def require_gpu() -> str:
@@ -22,73 +15,6 @@ def require_gpu() -> str:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device and a CUDA build of torch; torch finds no device here.")
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}"
-
-
-def cold_copies(nbytes: int) -> int:
-    """How many operands of this size to rotate through, so that each has left L2 before its next turn."""
-    l2_bytes: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    return max(2, -(-5 * l2_bytes // nbytes))
-
-
-def replay_us(calls: Sequence[Callable[[], object]], replays: int = 15) -> float:
-    """Median microseconds per call, with the calls captured in turn into one CUDA graph."""
-    rounds = -(-MIN_CALLS_PER_GRAPH // len(calls))
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        for call in calls:  # compiles, and lets libraries allocate their workspaces
-            call()
-        stream.synchronize()
-        graph.capture_begin()  # torch.cuda.graph would collect garbage first, which takes longer than the timing
-        try:
-            for call in list(calls) * rounds:
-                call()
-        finally:
-            graph.capture_end()
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        graph.replay()
-        graph.replay()
-        for mark in marks:
-            graph.replay()
-            mark.record()
-        stream.synchronize()
-    milliseconds: float = statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(replays))
-    return milliseconds * 1000 / (rounds * len(calls))
-
-
-@triton.jit
-def _read(words: tl.tensor, sink: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(sink + tl.program_id(0), tl.sum(tl.load(words + index, mask=index < count, other=0)))
-
-
-@cache
-def read_floor_us(nbytes: int) -> float:
-    """Microseconds for one launch that only reads this many cold bytes: the best of several block sizes."""
-    count = -(-nbytes // 64) * 16
-    buffers = [torch.randint(2**31 - 1, (count,), dtype=torch.int32, device="cuda") for _ in range(cold_copies(nbytes))]
-    sink = torch.empty(count // 2048 + 1, dtype=torch.int32, device="cuda")
-    return min(
-        replay_us([partial(_read[(-(-count // block),)], b, sink, count, block, num_warps=warps) for b in buffers])
-        for block, warps in ((2048, 4), (4096, 8), (8192, 8), (16384, 16))
-    )
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a Markdown table, ready for the docs. None stands for a figure that was not measured."""
-
-    def text(value: object) -> str:
-        if isinstance(value, float):
-            return f"{value:.2f}" if abs(value) < 10 else f"{value:.1f}"
-        return "-" if value is None else str(value)
-
-    lines = [list(header), *([text(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    print(f"\n{title}\n")
-    for line in lines:
-        print("| " + " | ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) + " |", flush=True)
 
 
 def check_target(what: str, measured: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:

@@ -1,0 +1,84 @@
+"""The INT8 head, in each of its modes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .. import int8_head
+from ..device import INTERPRETED, Gpu
+from ..int8_head import Int8Head, gemm, heuristics
+from ..int8_head.weights import MAX_HIDDEN
+from ..launch_config import LaunchConfig, Plan
+from .layer import REFERENCE_ELEMENTS, Inputs, Layer, activations, powers_of_two, steps, worst_row
+
+Weights = tuple[Int8Head, Tensor]  # and what it was quantized from
+
+# The largest logit of exact mode is the unquantized one, but for the order of an fp32 sum. int8 is off by about 0.002.
+EXACT_TOLERANCE = 1e-4
+
+
+class Head(Layer):
+    syntax = "head:HIDDENxVOCABULARY"
+    pattern = r"head:(?P<hidden>[1-9]\d*)x(?P<vocabulary>[1-9]\d*)"
+    sizes = powers_of_two(4, 128)
+    checked_rows = (1, 13, 50, 150)
+    modes = ("", "exact")
+
+    def __init__(self, hidden: str, vocabulary: str) -> None:
+        self.hidden, self.vocabulary = int(hidden), int(vocabulary)
+        if self.hidden > MAX_HIDDEN:
+            raise ValueError(f"the hidden size is at most {MAX_HIDDEN}")
+        self.name, self.nbytes = heuristics.layer_name(self.hidden, self.vocabulary), self.hidden * self.vocabulary
+
+    def weights(self, device: str) -> Weights:
+        weight = activations(self.vocabulary, self.hidden, device=device).mul_(0.02)
+        return int8_head.quantize(weight), weight
+
+    def inputs(self, rows: int, device: str) -> Inputs:
+        return (activations(rows, self.hidden, device=device),)
+
+    def run(self, weights: Weights, inputs: Inputs, mode: str = "", dtype: torch.dtype | None = None) -> Tensor:
+        (head, weight), (x,) = weights, inputs
+        if mode == "exact":
+            return int8_head.exact_linear(x, head, weight, dtype=dtype)
+        if not INTERPRETED:
+            return int8_head.linear(x, head, dtype=dtype)
+        out = x.new_empty(len(x), self.vocabulary, dtype=dtype)
+        gemm.multiply(x, head, None, out)
+        return out
+
+    def _logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        parts = weight[:, : self.hidden].split(max(1, REFERENCE_ELEMENTS // self.hidden))
+        return torch.cat([x.float() @ part.float().T for part in parts], 1)
+
+    def expected(self, weights: Weights, inputs: Inputs) -> Tensor:
+        return self._logits(inputs[0], weights[0].values) * weights[0].scales
+
+    def error(self, weights: Weights, rows: int, device: str, mode: str = "") -> float:
+        """In exact mode each logit is either the quantized or the unquantized one, and the largest is unquantized."""
+        if not mode:
+            return super().error(weights, rows, device)
+        inputs = self.inputs(rows, device)
+        result = self.run(weights, inputs, mode, torch.float32)
+        quantized, precise = self.expected(weights, inputs), self._logits(inputs[0], weights[1])
+        largest, token = result.max(1, keepdim=True)
+        best = precise.amax(1, keepdim=True)
+        if not max(worst_row(largest, best), worst_row(precise.gather(1, token), best)) <= EXACT_TOLERANCE:
+            return torch.inf
+        return worst_row(result, precise.where((result - precise).abs() < (result - quantized).abs(), quantized))
+
+    def size_for(self, rows: int) -> int:
+        return heuristics.size_for(rows)
+
+    def products(self, rows: int) -> list[tuple[int, int, int, int]]:
+        return [(1, rows, self.hidden, self.vocabulary)]
+
+    def starts(self, rows: int, gpu: Gpu) -> list[Plan]:
+        return [(heuristics.gemm_config(rows, gpu),)]
+
+    def variations(self, config: LaunchConfig, rows: int, gpu: Gpu, product: int) -> Iterator[LaunchConfig]:
+        yield from steps(config, block_n=(64, 128, 256), block_k=(64, 128, 256), num_stages=range(2, 7))
+        yield from steps(config, num_warps=(4, 8))
+        if gpu.has_tma:
+            yield config._replace(tma=not config.tma)
