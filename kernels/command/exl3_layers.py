@@ -60,7 +60,7 @@ def _variations(config: LaunchConfig, weight: Shape, rows: int) -> Iterator[Laun
 class Dense(Layer):
     syntax = "exl3:INPUTSxOUTPUTS:BITS:CODEBOOK[+OUTPUTS:BITS:CODEBOOK...]"
     pattern = rf"exl3:(?P<inputs>\d+)x(?P<runs>\d+:{RATE}(?:\+\d+:{RATE})*)"
-    sizes = powers_of_two(1, 1024)
+    sizes = powers_of_two(1, heuristics.MAX_FUSED_ROWS)
     checked_rows = (1, 13, 50, 1030)
 
     def __init__(self, inputs: str, runs: str) -> None:

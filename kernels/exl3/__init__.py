@@ -1,8 +1,8 @@
 """EXL3, the trellis format of exllamav3.
 
-``linear`` and ``experts`` are the entry points to the Triton kernels. Loading needs only torch: ``headers`` reads a
-pack, ``pack`` matches its matrices to a model's layers, ``shards`` cuts them for one rank, and ``ledger`` accounts for
-every tensor.
+``linear`` and ``experts`` are the entry points to the Triton kernels, and engines call them through ``serving``.
+Loading needs only torch: ``headers`` reads a pack, ``pack`` matches its matrices to a model's layers, ``shards`` cuts
+them for one rank, and ``ledger`` accounts for every tensor.
 """
 
 from .format import Exl3Error, decode, reconstruct

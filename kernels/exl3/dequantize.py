@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..device import gpu_of
+from ..launcher import launch
 from .format import BLOCK, TILE
 from .trellis import decode_strips, operand_order, strip_offsets
 
@@ -75,7 +76,11 @@ def dequantize(trellis: Tensor, suh: Tensor, svh: Tensor, codebook: str, out: Te
     outputs, inputs = out.shape
     width = trellis.shape[-1]
     splits = max(1, min(outputs // BLOCK, 2 * gpu.multiprocessors // (inputs // BLOCK)))
-    _dequantize_trellis[inputs // BLOCK, splits](
-        trellis, suh, svh, out, inputs, outputs, trellis.stride(0) // width * TILE, width, codebook,
-        2 if gpu.is_hopper else 4, gpu.has_ptx, num_stages=5 if gpu.is_hopper else 3,
-    )  # fmt: skip
+    launch(
+        _dequantize_trellis,
+        (inputs // BLOCK, splits, 1),
+        (trellis, suh, svh, out),
+        (),
+        (inputs, outputs, trellis.stride(0) // width * TILE, width, codebook, 2 if gpu.is_hopper else 4, gpu.has_ptx),
+        num_stages=5 if gpu.is_hopper else 3,
+    )

@@ -7,13 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launcher import launch
 from .format import BLOCK
 from .gemm import multiply
 from .heuristics import experts_plan
-from .linear import linear_reference, per_member
+from .linear import checked, linear_reference
 from .packed import Packed
 from .rotations import hadamard, rotate_in, rows_per_program, sum_splits
-from .routing import route
+from .routing import pairs_per_step, route
 from .trellis import operand_order
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")  # the last is gpt-oss's: gate · sigmoid(1.702 gate) · (up + 1)
@@ -123,14 +124,28 @@ def routed_experts(
     limit, all_experts = float(limit) if limit else None, None
     if expert_map is not None:
         experts, all_experts = torch.where(experts < 0, -1, expert_map[experts]), len(expert_map)
-    if x.device.type == "cpu":
+    if x.is_cpu:
         return experts_reference(x, gate_up, down, experts, shares, activation, limit).to(x.dtype)
     out = x.new_empty(x.shape)
-    step = max(1, MAX_PAIRS // experts.shape[1])
-    for start in range(0, len(x), step):
+    tokens, step = x.shape[0], tokens_at_a_time(experts.shape[1])
+    if 0 < tokens <= step:  # slicing would take much of the host's time
+        fused_experts(x, gate_up, down, experts, shares, activation, limit, out, all_experts)
+        return out
+    for start in range(0, tokens, step):
         part = slice(start, start + step)
         fused_experts(x[part], gate_up, down, experts[part], shares[part], activation, limit, out[part], all_experts)
     return out
+
+
+def tokens_at_a_time(top_k: int) -> int:
+    """A multiple of 8, so that every part of a batch is aligned as the first is, and takes the same kernels."""
+    return max(1, MAX_PAIRS // top_k // 8) * 8
+
+
+def size_settings(tokens: int, top_k: int) -> tuple[int, int, int]:
+    """All that the batch size decides besides the products' plan: the rotations' rows, the last kernel's warps, and
+    the step of the sort."""
+    return rows_per_program(tokens * top_k), 4 if tokens <= 16 else 1, pairs_per_step(tokens * top_k)
 
 
 def fused_experts(
@@ -146,25 +161,31 @@ def fused_experts(
 ) -> None:
     gpu = gpu_of(x.device)
     experts, shares = experts.contiguous(), shares.contiguous()
-    (tokens, top_k), pairs, count = experts.shape, experts.numel(), len(down.svh)
+    (tokens, top_k), pairs, (count, outputs), inner = experts.shape, experts.numel(), down.svh.shape, down.inputs
     first, second = experts_plan(gate_up.shape, down.shape, tokens, top_k, all_experts or count, gpu)
+    step, combine_warps, _ = size_settings(tokens, top_k)
     routes = route(experts, count, first.block_m)
-    partials = multiply(
-        rotate_in(per_member(x, gate_up), gate_up, first.fragment_width, experts), gate_up, first, routes
+    partials = multiply(rotate_in(checked(x, gate_up), gate_up, first.fragment_width, experts), gate_up, first, routes)
+    hidden = x.new_empty(1, pairs, inner, dtype=torch.float16)
+    launch(
+        _activate,
+        (-(-pairs // step), inner // BLOCK, 1),
+        (partials, gate_up.svh, gate_up.bias, down.suh, experts, hidden),
+        (pairs,),
+        (inner, first.split_k, activation, limit, step, second.fragment_width),
+        launch_pdl=gpu.has_pdl,
     )
-    hidden = x.new_empty(1, pairs, down.inputs, dtype=torch.float16)
-    step = rows_per_program(pairs)
-    _activate[triton.cdiv(pairs, step), down.inputs // BLOCK](
-        partials, gate_up.svh, gate_up.bias, down.suh, experts, hidden, pairs, down.inputs,
-        first.split_k, activation, limit, step, second.fragment_width, launch_pdl=gpu.has_pdl,
-    )  # fmt: skip
     del partials
     partials = multiply(hidden, down, second, routes)
-    _combine[tokens, down.outputs // BLOCK](
-        partials, down.svh, down.bias, experts, shares, out, tokens, down.outputs, out.shape[1],
-        top_k, second.split_k, triton.next_power_of_2(top_k),
-        num_warps=4 if tokens <= 16 else 1, launch_pdl=gpu.has_pdl,
-    )  # fmt: skip
+    launch(
+        _combine,
+        (tokens, outputs // BLOCK, 1),
+        (partials, down.svh, down.bias, experts, shares, out),
+        (tokens,),
+        (outputs, out.shape[1], top_k, second.split_k, 1 << (top_k - 1).bit_length()),
+        num_warps=combine_warps,
+        launch_pdl=gpu.has_pdl,
+    )
 
 
 def experts_reference(

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from ..launch_config import LaunchConfig
+from ..launcher import launch
+from .format import TILE
 from .packed import Packed
 from .trellis import decode_strips, strip_offsets
 
@@ -96,17 +98,21 @@ def _trellis_gemm(
 
 def multiply(x: Tensor, weight: Packed, config: LaunchConfig, routes: Routes | None = None) -> Tensor:
     """Partial sums [split_k, rows, N] of ``x Q``, from the result of ``rotate_in``."""
-    rows = x.shape[1]
-    partials = x.new_empty(config.split_k, rows, weight.outputs, dtype=torch.float32)
+    (_, rows, inputs), outputs = x.shape, weight.outputs
+    partials = x.new_empty(config.split_k, rows, outputs, dtype=torch.float32)
     order, blocks = routes or (None, None)
-    row_blocks = triton.cdiv(rows, config.block_m) if blocks is None else len(blocks)
+    row_blocks = -(-rows // config.block_m) if blocks is None else blocks.shape[0]
+    settings = *config[:3], config.fragment_width, gpu_of(x.device).has_ptx, config.split_halves
     # No launch_pdl here: while the previous kernel still runs, the GPU may spread these programs unevenly.
     for run in weight.runs:
-        _trellis_gemm[run.outputs // config.block_n, config.split_k, row_blocks](
-            x, run.trellis, run.places, order, blocks, partials,
-            rows, weight.inputs, weight.outputs, run.column, run.outputs, weight.starts,
-            run.trellis.shape[-1], run.codebook, config.block_m, config.block_n, config.block_k,
-            config.fragment_width, gpu_of(x.device).has_ptx, config.split_halves,
-            num_warps=config.num_warps, num_stages=config.num_stages,
-        )  # fmt: skip
+        _, _, tiles, width = run.trellis.shape
+        launch(
+            _trellis_gemm,
+            (tiles * TILE // config.block_n, config.split_k, row_blocks),
+            (x, run.trellis, run.places, order, blocks, partials),
+            (rows,),
+            (inputs, outputs, run.column, tiles * TILE, weight.starts, width, run.codebook, *settings),
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+        )
     return partials

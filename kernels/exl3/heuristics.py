@@ -10,6 +10,7 @@ from .format import TILE
 from .packed import Shape
 
 BLOCK_K = 64  # 128 was no faster
+MAX_FUSED_ROWS = 1024  # on any GPU and with any tuning table
 
 
 def layer_name(weight: Shape) -> str:
@@ -50,7 +51,7 @@ def max_fused_rows(gpu: Gpu) -> int:
 
     The limit for sm_12x is not measured: with their low memory bandwidth, the scratch costs those GPUs more.
     """
-    return 1024 if gpu.arch >= 120 else 256
+    return MAX_FUSED_ROWS if gpu.arch >= 120 else 256
 
 
 def gemm_config(weight: Shape, rows: int, gpu: Gpu, experts: int | None = None) -> LaunchConfig:

@@ -22,7 +22,7 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, dtype: torch.d
     ``x`` is [rows, width], or [rows, members, width] to give each member its own input. A width below K stands for
     zero padding. Nothing is kept between calls, so any stream may make one and a CUDA graph may hold it.
     """
-    x = per_member(x, weight)
+    x = checked(x, weight)
     out = x.new_empty(x.shape[0], weight.outputs, dtype=dtype)
     if x.is_cpu:
         return out.copy_(linear_reference(x, weight, bias))
@@ -35,17 +35,21 @@ def triton_linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -
     if plan := linear_plan(weight.shape, x.shape[0], gpu_of(x.device)):
         fused_linear(x, weight, bias, out, plan[0])
     else:
-        dequantized_linear(x, weight, bias, out)
+        dequantized_linear(per_member(x, weight), weight, bias, out)
+
+
+def checked(x: Tensor, weight: Packed) -> Tensor:
+    """``x``, contiguous along its last axis."""
+    shape, members = x.shape, len(weight.starts)
+    if not (len(shape) == 2 or (len(shape) == 3 and shape[1] == members)) or not 0 <= weight.inputs - shape[-1] < BLOCK:
+        raise ValueError(f"x is {list(shape)}, but the weight has {members} member(s) of {weight.inputs} inputs")
+    return x if x.stride()[-1] == 1 else x.contiguous()
 
 
 def per_member(x: Tensor, weight: Packed) -> Tensor:
     """``x`` as [rows, members, width], contiguous along its last axis."""
-    members = len(weight.starts)
-    if x.shape[1:-1] not in ((), (members,)) or x.dim() < 2 or not 0 <= weight.inputs - x.shape[-1] < BLOCK:
-        raise ValueError(f"x is {list(x.shape)}, but the weight has {members} member(s) of {weight.inputs} inputs")
-    if x.stride(-1) != 1:
-        x = x.contiguous()
-    return x if x.dim() == 3 else x[:, None].expand(-1, members, -1)
+    x = checked(x, weight)
+    return x if x.dim() == 3 else x[:, None].expand(-1, len(weight.starts), -1)
 
 
 def fused_linear(

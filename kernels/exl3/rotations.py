@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launcher import launch
 from .format import BLOCK
 from .packed import Packed
 from .trellis import operand_order
@@ -93,16 +94,22 @@ def rows_per_program(rows: int) -> int:
 def rotate_in(x: Tensor, weight: Packed, fragment_width: int, experts: Tensor | None = None) -> Tensor:
     """``(x·suh) H`` for every member: fp16 [members, rows, K] in operand order.
 
-    ``x`` is [tokens, members, width]. With ``experts`` [tokens, top k] there is a row for each of its entries.
+    ``x`` is [tokens, width] or [tokens, members, width]. With ``experts`` [tokens, top k] there is a row for each of
+    its entries.
     """
     top_k = 1 if experts is None else experts.shape[1]
-    rows, members, inputs = len(x) * top_k, len(weight.starts), weight.inputs
+    shape, strides = x.shape, x.stride()
+    rows, members, inputs = shape[0] * top_k, len(weight.starts), weight.inputs
     out = x.new_empty(members, rows, inputs, dtype=torch.float16)
     step = rows_per_program(rows)
-    _rotate_in[triton.cdiv(rows, step), inputs // BLOCK, members](
-        x, weight.suh, experts, out, rows, x.shape[2], inputs, x.stride(0), x.stride(1), top_k, step,
-        fragment_width, launch_pdl=gpu_of(x.device).has_pdl,
-    )  # fmt: skip
+    launch(
+        _rotate_in,
+        (-(-rows // step), inputs // BLOCK, members),
+        (x, weight.suh, experts, out),
+        (rows,),
+        (shape[-1], inputs, strides[0], strides[1] if len(shape) == 3 else 0, top_k, step, fragment_width),
+        launch_pdl=gpu_of(x.device).has_pdl,
+    )
     return out
 
 
@@ -110,6 +117,11 @@ def rotate_out(partials: Tensor, weight: Packed, bias: Tensor | None, out: Tenso
     """Write ``(Σ partials) H·svh + bias`` to ``out``, from partials [splits, rows, N]."""
     splits, rows, outputs = partials.shape
     step = rows_per_program(rows)
-    _rotate_out[triton.cdiv(rows, step), outputs // BLOCK](
-        partials, weight.svh, bias, out, rows, outputs, splits, step, launch_pdl=gpu_of(out.device).has_pdl
+    launch(
+        _rotate_out,
+        (-(-rows // step), outputs // BLOCK, 1),
+        (partials, weight.svh, bias, out),
+        (rows,),
+        (outputs, splits, step),
+        launch_pdl=gpu_of(out.device).has_pdl,
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launcher import launch
 from .gemm import Routes
 
 
@@ -52,13 +53,22 @@ def _route(
         tl.store(blocks + 4 * block + 2, tl.minimum(tl.maximum(stop - row, 0), BLOCK_M), mask=block < stop_block)
 
 
+def pairs_per_step(pairs: int) -> int:
+    return 128 if pairs <= 128 else 1024
+
+
 def route(experts: Tensor, expert_count: int, block_m: int) -> Routes:
     """Sort the entries of ``experts``, leaving out the negative ones."""
     pairs = experts.numel()
     order = experts.new_empty(pairs, dtype=torch.int32)
-    blocks = order.new_empty(min(pairs, pairs // block_m + expert_count), 4)
-    step = 128 if pairs <= 128 else 1024
-    _route[(expert_count,)](
-        experts, order, blocks, pairs, len(blocks), block_m, step, launch_pdl=gpu_of(experts.device).has_pdl
+    block_count = min(pairs, pairs // block_m + expert_count)
+    blocks = order.new_empty(block_count, 4)
+    launch(
+        _route,
+        (expert_count, 1, 1),
+        (experts, order, blocks),
+        (pairs, block_count),
+        (block_m, pairs_per_step(pairs)),
+        launch_pdl=gpu_of(experts.device).has_pdl,
     )
     return Routes(order, blocks)

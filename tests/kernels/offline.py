@@ -21,6 +21,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.absent_gpu import AbsentGpu
+
 ROOT = Path(__file__).parents[2]
 SHARED_LIMIT = {
     80: 163 * 1024,
@@ -43,35 +45,27 @@ class Compiled(NamedTuple):
     cubin: bytes
 
 
-def compile_launches(function, archs=(80, 90, 120, 121)):
-    """Call ``function(arch)`` for each architecture, and return every distinct kernel that it launches."""
+def in_child(mode, function, archs):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT / "tools"), str(ROOT)]))
     env["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.NamedTemporaryFile() as result:
-        arguments = [inspect.getfile(function), function.__name__, result.name, *map(str, archs)]
+        arguments = [mode, inspect.getfile(function), function.__name__, result.name, *map(str, archs)]
         child = subprocess.run([sys.executable, "-P", __file__, *arguments], env=env, capture_output=True, text=True)
         assert child.returncode == 0, child.stdout + child.stderr
-        kernels = [Compiled(*fields) for fields in pickle.load(result)]
+        return pickle.load(result)
+
+
+def call_offline(function, archs):
+    """What ``function(gpu)`` returns for each architecture, where ``gpu`` is Triton's driver, an ``AbsentGpu``."""
+    return in_child("call", function, archs)
+
+
+def compile_launches(function, archs=(80, 90, 120, 121)):
+    """Call ``function(arch)`` for each architecture, and return every distinct kernel that it launches."""
+    kernels = [Compiled(*fields) for fields in in_child("compile", function, archs)]
     assert {kernel.arch for kernel in kernels} == set(archs), f"{function.__name__} launched no kernel"
     return kernels
-
-
-class AbsentGpu:
-    """The part of Triton's driver that compiling needs. Each architecture is a device, with a cache of its own."""
-
-    arch = 0
-
-    def get_current_device(self):
-        return self.arch
-
-    def get_current_stream(self, device=None):
-        return 0
-
-    def get_current_target(self):
-        from triton.backends.compiler import GPUTarget
-
-        return GPUTarget("cuda", self.arch, 32)
 
 
 def describe(kernel):
@@ -85,7 +79,7 @@ def describe(kernel):
     return kernel.name, meta.target.arch, meta.shared, registers, stack, kernel.asm["ptx"], kernel.asm["cubin"]
 
 
-def main(path, name, result, *archs):
+def main(mode, path, name, result, *archs):
     import triton
 
     gpu, kernels, run = AbsentGpu(), {}, triton.JITFunction.run
@@ -95,12 +89,13 @@ def main(path, name, result, *archs):
         return kernels.setdefault(kernel.hash, kernel)
 
     triton.runtime.driver.set_active(gpu)
-    triton.JITFunction.run = compile_only
-    namespace = runpy.run_path(path)
+    if mode == "compile":
+        triton.JITFunction.run = compile_only
+    namespace, values = runpy.run_path(path), []
     for arch in map(int, archs):
         gpu.arch = arch
-        namespace[name](arch)
-    Path(result).write_bytes(pickle.dumps([describe(kernel) for kernel in kernels.values()]))
+        values.append(namespace[name](arch if mode == "compile" else gpu))
+    Path(result).write_bytes(pickle.dumps(list(map(describe, kernels.values())) if mode == "compile" else values))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def exl3_linear(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    from ....exl3.linear import linear  # needs Triton
+    from ....exl3.serving import linear  # needs Triton
 
     runs, column = [], 0
     for trellis, codebook in zip(trellises, codebooks.split(), strict=True):

@@ -100,7 +100,7 @@ class Exl3MoEMethod(FusedMoEMethodBase, Exl3Method):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
-        from ....exl3.experts import routed_experts
+        from ....exl3.serving import routed_experts
 
         if layer.apply_router_weight_on_input:  # only with one expert per token
             x = x * topk_weights.to(x.dtype)
