@@ -1,6 +1,5 @@
-"""EXL3 layers beside bf16 on the same GPU: ``python -m bench.exl3``. Needs about 20 GB of GPU memory."""
+"""EXL3 layers beside their peers on the same GPU: ``python -m bench.exl3``. Needs about 20 GB of GPU memory."""
 
-import statistics
 import sys
 from functools import partial
 
@@ -8,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from forkq_kernels.command.machine import Machine
 from forkq_kernels.exl3.experts import routed_experts
 from forkq_kernels.exl3.headers import Layer
 from forkq_kernels.exl3.linear import linear
 from forkq_kernels.exl3.shards import Cut, Member, Shard
 
+from .exl3_dense import dense
 from .exl3_weights import random_packed
-from .timing import check_target, cold_copies, print_table, replay_us, require_gpu
+from .timing import check_target, print_table, replay_us, require_gpu
 
 INPUTS, OUTPUTS = 4096, 8192
-ROWS = (1, 8, 16, 32, 64, 256, 512, 1024, 4096)
-KINDS = [(bits, codebook) for codebook in ("mcg", "mul1") for bits in (2, 4, 6)]
 HIDDEN, INNER, EXPERTS, TOP_K, LIMIT = 4096, 2048, 256, 6, 10.0  # DeepSeek-V4-Flash
 TOKENS = (1, 8, 64, 512, 2048)
 EXPERT_KINDS = [(2, "mcg"), (3, "mul1")]
@@ -28,41 +27,13 @@ def randn(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def dense() -> list[bool]:
-    plain = [randn(OUTPUTS, INPUTS) for _ in range(cold_copies(2 * INPUTS * OUTPUTS))]
-    packed = [
-        [
-            random_packed(INPUTS, [OUTPUTS], bits, codebook, device="cuda")
-            for _ in range(cold_copies(INPUTS * OUTPUTS * bits // 8))
-        ]
-        for bits, codebook in KINDS
-    ]
-    table, slowest = [], {}
-    for rows in ROWS:
-        x = randn(rows, INPUTS)
-        # Long products heat the GPU until it slows down, so the two sides take turns, equally long ones.
-        peers, ours = [], []
-        for copies in packed:
-            peers.append(replay_us([partial(F.linear, x, weight) for weight in plain], 5))
-            ours.append(replay_us([partial(linear, x, weight) for weight in copies[: 24 if rows > 256 else None]], 5))
-        peer = statistics.median(peers)
-        table.append([rows, peer, *(f"{time:.1f} ({peer / time:.2f}×)" for time in ours)])
-        slowest[rows] = peer / max(ours)
-    header = ["rows", "cuBLAS bf16", *(f"{bits} bits {codebook}" for bits, codebook in KINDS)]
-    print_table(f"{INPUTS} inputs × {OUTPUTS} outputs, µs (speed against cuBLAS)", header, table)
-    return [
-        check_target("slowest up to 16 rows", min(s for rows, s in slowest.items() if rows <= 16), at_least=1),
-        check_target("slowest from 1024 rows", min(s for rows, s in slowest.items() if rows >= 1024), at_least=0.7),
-    ]
-
-
 def bf16_experts(x: Tensor, gate_up: Tensor, down: Tensor, ends: Tensor) -> Tensor:
     """Only the two grouped products and the activation: the rows come sorted, and are not combined."""
     gate, up = F.grouped_mm(x, gate_up.mT, offs=ends).chunk(2, 1)
     return F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends)
 
 
-def experts() -> None:
+def experts() -> list[bool]:
     plain = randn(EXPERTS, 2 * INNER, HIDDEN), randn(EXPERTS, HIDDEN, INNER)
     packed = [
         (
@@ -71,7 +42,7 @@ def experts() -> None:
         )
         for bits, codebook in EXPERT_KINDS
     ]
-    table = []
+    table, slowest = [], {}
     for tokens in TOKENS:
         x, sorted_x = randn(tokens, HIDDEN), randn(tokens * TOP_K, HIDDEN)
         routes = [torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K) for _ in range(24)]  # keeps L2 cold
@@ -82,8 +53,11 @@ def experts() -> None:
             for weights in packed
         ]
         table.append([tokens, peer, *(f"{time:.0f} ({peer / time:.2f}×)" for time in ours)])
+        slowest[tokens] = peer / max(ours)
     header = ["tokens", "bf16 grouped_mm", *(f"{bits} bits {codebook}" for bits, codebook in EXPERT_KINDS)]
     print_table("One expert layer of DeepSeek-V4-Flash, µs (speed against bf16)", header, table)
+    speed = min(speed for tokens, speed in slowest.items() if tokens <= 64)
+    return [check_target("experts, 1 to 64 tokens, speed over bf16", speed, at_least=4.5)]
 
 
 def memory() -> list[bool]:
@@ -110,9 +84,9 @@ def memory() -> list[bool]:
 def main() -> None:
     print(require_gpu())
     torch.manual_seed(0)
-    met = dense() + memory()
-    experts()
-    sys.exit(not all(met))
+    machine = Machine.here()
+    print(f"The tuning tables have {len(machine.gpu.table.entries)} entries for this GPU.")
+    sys.exit(not all(dense(machine) + experts() + memory()))
 
 
 if __name__ == "__main__":
