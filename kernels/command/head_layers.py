@@ -7,15 +7,17 @@ from torch import Tensor
 
 from .. import int8_head
 from ..device import INTERPRETED, Gpu
-from ..int8_head import Int8Head, gemm, heuristics
+from ..int8_head import Int8Head, QuantizedHead, gemm, heuristics, reference
 from ..int8_head.weights import MAX_HIDDEN
 from ..launch_config import LaunchConfig, Plan
 from .layer import REFERENCE_ELEMENTS, Inputs, Layer, activations, powers_of_two, steps, worst_row
 
-Weights = tuple[Int8Head, Tensor]  # and what it was quantized from
+Weights = tuple[Int8Head, Tensor, QuantizedHead]  # with what it was quantized from, and the shortlist's head
 
-# The largest logit of exact mode is the unquantized one, but for the order of an fp32 sum. int8 is off by about 0.002.
+# A recomputed logit is the unquantized one, but for the order of an fp32 sum. int8 is off by about 0.002.
 EXACT_TOLERANCE = 1e-4
+# How many of the largest logits must have been recomputed.
+CHECKED_LOGITS = {"exact": int8_head.EXACT_TOP_K, "shortlist": 5}
 
 
 class Head(Layer):
@@ -23,7 +25,7 @@ class Head(Layer):
     pattern = r"head:(?P<hidden>[1-9]\d*)x(?P<vocabulary>[1-9]\d*)"
     sizes = powers_of_two(4, 128)
     checked_rows = (1, 13, 50, 150)
-    modes = ("", "exact")
+    modes = ("", *CHECKED_LOGITS)
 
     def __init__(self, hidden: str, vocabulary: str) -> None:
         self.hidden, self.vocabulary = int(hidden), int(vocabulary)
@@ -33,15 +35,15 @@ class Head(Layer):
 
     def weights(self, device: str) -> Weights:
         weight = activations(self.vocabulary, self.hidden, device=device).mul_(0.02)
-        return int8_head.quantize(weight), weight
+        return int8_head.quantize(weight), weight, int8_head.quantize_for("shortlist", weight)
 
     def inputs(self, rows: int, device: str) -> Inputs:
         return (activations(rows, self.hidden, device=device),)
 
     def run(self, weights: Weights, inputs: Inputs, mode: str = "", dtype: torch.dtype | None = None) -> Tensor:
-        (head, weight), (x,) = weights, inputs
-        if mode == "exact":
-            return int8_head.exact_linear(x, head, weight, dtype=dtype)
+        (head, weight, small), (x,) = weights, inputs
+        if mode:
+            return int8_head.project(mode, x, small if mode == "shortlist" else head, weight, dtype=dtype)
         if not INTERPRETED:
             return int8_head.linear(x, head, dtype=dtype)
         out = x.new_empty(len(x), self.vocabulary, dtype=dtype)
@@ -49,21 +51,22 @@ class Head(Layer):
         return out
 
     def _logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        parts = weight[:, : self.hidden].split(max(1, REFERENCE_ELEMENTS // self.hidden))
+        parts = weight.split(max(1, REFERENCE_ELEMENTS // self.hidden))
         return torch.cat([x.float() @ part.float().T for part in parts], 1)
 
     def expected(self, weights: Weights, inputs: Inputs) -> Tensor:
-        return self._logits(inputs[0], weights[0].values) * weights[0].scales
+        return reference.approximate(inputs[0], weights[0], None)
 
     def error(self, weights: Weights, rows: int, device: str, mode: str = "") -> float:
-        """In exact mode each logit is either the quantized or the unquantized one, and the largest is unquantized."""
+        """In the other modes each logit is the quantized or the unquantized one, and the largest are unquantized."""
         if not mode:
             return super().error(weights, rows, device)
         inputs = self.inputs(rows, device)
         result = self.run(weights, inputs, mode, torch.float32)
-        quantized, precise = self.expected(weights, inputs), self._logits(inputs[0], weights[1])
-        largest, token = result.max(1, keepdim=True)
-        best = precise.amax(1, keepdim=True)
+        quantized = reference.approximate(inputs[0], weights[2] if mode == "shortlist" else weights[0], None)
+        precise = self._logits(inputs[0], weights[1])
+        largest, token = result.topk(min(CHECKED_LOGITS[mode], self.vocabulary))
+        best = precise.topk(token.shape[1]).values
         if not max(worst_row(largest, best), worst_row(precise.gather(1, token), best)) <= EXACT_TOLERANCE:
             return torch.inf
         return worst_row(result, precise.where((result - precise).abs() < (result - quantized).abs(), quantized))

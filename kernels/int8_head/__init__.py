@@ -1,29 +1,84 @@
-"""A vocabulary projection with int8 weights: half the bytes to read for each token.
+"""A vocabulary projection with quantized weights: a half or a quarter of the bytes to read for each token.
 
-``linear`` serves the quantized weight alone. ``exact_linear`` also keeps the greedy choice of the unquantized one.
+``linear`` serves int8 weights alone. ``exact_linear`` also guarantees the unquantized logits of the likeliest outputs.
+``shortlist_linear`` reads 4-bit weights, and recomputes the outputs that they rank best. An engine's adapter needs only
+``MODES``, ``keeps_weight``, ``final_norm_gain``, ``quantize_for``, ``project`` and ``warm_up``.
+
 CUDA tensors go to the Triton kernels, which never synchronise with the host; others go to plain torch.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 
 from . import reference
-from .weights import Int8Head, quantize
+from .final_norm import final_norm_gain
+from .ranks import EXACT_TOP_K
+from .weights import Int4Head, Int8Head, QuantizedHead, quantize
 
-__all__ = ["DTYPES", "EXACT_MAX_TOKENS", "Int8Head", "exact_linear", "linear", "quantize", "warm_up"]
+__all__ = [
+    "DTYPES",
+    "EXACT_MAX_TOKENS",
+    "EXACT_TOP_K",
+    "MODES",
+    "Int4Head",
+    "Int8Head",
+    "QuantizedHead",
+    "exact_linear",
+    "final_norm_gain",
+    "keeps_weight",
+    "linear",
+    "project",
+    "quantize",
+    "quantize_for",
+    "shortlist_linear",
+    "warm_up",
+]
 
+# The values of an engine's switch, beside "0".
+MODES = ("1", "exact", "shortlist")
 DTYPES = (torch.bfloat16, torch.float16)
 # With more tokens the product is compute-bound, and the unquantized one, exact by definition, is about as fast.
 EXACT_MAX_TOKENS = 64
+
+Head = TypeVar("Head", bound=QuantizedHead)
+
+
+def keeps_weight(mode: str) -> bool:
+    """Whether ``mode`` recomputes from the unquantized weight. Its logits then depend on the size of the batch."""
+    return _known(mode) != "1"
+
+
+def quantize_for(mode: str, weight: torch.Tensor, gain: torch.Tensor | None = None) -> QuantizedHead:
+    """The head that ``project`` takes in ``mode``. ``gain`` is what ``final_norm_gain`` found."""
+    kind: type[QuantizedHead] = Int4Head if _known(mode) == "shortlist" else Int8Head
+    return kind.empty_like(weight).set_gain(gain).fill(weight)
+
+
+def project(
+    mode: str,
+    x: torch.Tensor,
+    head: QuantizedHead,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    vocabulary: int | None = None,
+) -> torch.Tensor:
+    """The logits in ``mode``. The arguments are those of ``exact_linear``; mode 1 does not look at ``weight``."""
+    if _known(mode) == "1":
+        return linear(x, _of_kind(head, Int8Head), bias, dtype)
+    if mode == "exact":
+        return exact_linear(x, _of_kind(head, Int8Head), weight, bias, dtype, vocabulary)
+    return shortlist_linear(x, _of_kind(head, Int4Head), weight, bias, dtype, vocabulary)
 
 
 def linear(
     x: torch.Tensor, head: Int8Head, bias: torch.Tensor | None = None, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """``F.linear`` with the quantized weight. The logits have ``dtype``, by default that of ``x``."""
-    flat, dtype = _checked(x, head, bias), dtype or x.dtype
+    flat, dtype = _checked(x, _of_kind(head, Int8Head), bias), dtype or x.dtype
     if x.is_cuda and len(flat):
         from .gemm import multiply  # a CPU install may lack Triton
 
@@ -42,39 +97,83 @@ def exact_linear(
     dtype: torch.dtype | None = None,
     vocabulary: int | None = None,
 ) -> torch.Tensor:
-    """As ``linear``, but the largest logits, and which outputs have them, are those of ``F.linear(x, weight, bias)``.
+    """As ``linear``, but with the ``EXACT_TOP_K`` largest logits of ``F.linear(x, weight, bias)``.
+
+    The outputs that tie with the last of those have their unquantized logits too, and all others have smaller ones.
 
     Args:
         weight: what ``head`` was quantized from.
         vocabulary: how many leading outputs are real tokens. Padding has logit 0, which may be the largest.
     """
-    flat, dtype = _checked(x, head, bias), dtype or x.dtype
-    outputs = len(head.values)
-    if weight.shape != (outputs, head.hidden) or weight.dtype != x.dtype or weight.stride(1) != 1:
-        raise ValueError(
-            f"exact mode needs the row-major {x.dtype} {[outputs, head.hidden]} weight that was quantized, "
-            f"not {weight.dtype} {list(weight.shape)} with strides {weight.stride()}"
-        )
-    vocabulary = outputs if vocabulary is None else min(vocabulary, outputs)
-    if vocabulary <= 0:  # a tensor-parallel shard that is all padding
-        return linear(x, head, bias, dtype)
-    if not 0 < len(flat) <= EXACT_MAX_TOKENS:
-        out = _unquantized(flat, weight, bias, dtype)
-    elif x.is_cuda:
-        from .exact import multiply_exact
-
-        out = flat.new_empty((len(flat), outputs), dtype=dtype)
-        multiply_exact(flat, head, weight, bias, out, vocabulary)
-    else:
-        out = reference.exact(flat, head, weight, bias, vocabulary, dtype)
-    return out.view(*x.shape[:-1], outputs)
+    return _recomputed(x, _of_kind(head, Int8Head), weight, bias, dtype, vocabulary)
 
 
-def warm_up(serve: Callable[[torch.Tensor], object], head: Int8Head, dtype: torch.dtype) -> None:
+def shortlist_linear(
+    x: torch.Tensor,
+    head: Int4Head,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    vocabulary: int | None = None,
+) -> torch.Tensor:
+    """The 4-bit logits, the best few hundred of which are recomputed. The arguments are those of ``exact_linear``."""
+    return _recomputed(x, _of_kind(head, Int4Head), weight, bias, dtype, vocabulary)
+
+
+def warm_up(serve: Callable[[torch.Tensor], object], head: QuantizedHead, dtype: torch.dtype) -> None:
     """Call ``serve`` with one batch of each size that has kernels of its own, so that no request compiles one."""
     if head.values.is_cuda:
         for tokens in (4, 8, 16, 32, 64, 65):
             serve(head.values.new_zeros((tokens, head.hidden), dtype=dtype))
+
+
+def _known(mode: str) -> str:
+    if mode not in MODES:
+        raise ValueError(f"the head's mode must be one of {', '.join(MODES)}, not {mode!r}")
+    return mode
+
+
+def _of_kind(head: QuantizedHead, kind: type[Head]) -> Head:
+    if not isinstance(head, kind):
+        raise ValueError(f"this mode takes an {kind.__name__}, not an {type(head).__name__}; make it with quantize_for")
+    return head
+
+
+def _recomputed(
+    x: torch.Tensor,
+    head: Int8Head | Int4Head,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype | None,
+    vocabulary: int | None,
+) -> torch.Tensor:
+    flat, dtype = _checked(x, head, bias), dtype or x.dtype
+    outputs = len(head.values)
+    if (weight.shape, weight.dtype, weight.device) != ((outputs, head.hidden), x.dtype, x.device) or weight.stride(
+        1
+    ) != 1:
+        raise ValueError(
+            f"this mode needs the row-major {x.dtype} {[outputs, head.hidden]} weight that was quantized, on "
+            f"{x.device}, not {weight.dtype} {list(weight.shape)} with strides {weight.stride()} on {weight.device}"
+        )
+    vocabulary = outputs if vocabulary is None else min(vocabulary, outputs)
+    # A tensor-parallel shard may be all padding.
+    if vocabulary <= 0 or not 0 < len(flat) <= EXACT_MAX_TOKENS:
+        out = _unquantized(flat, weight, bias, dtype)
+    elif x.is_cuda:
+        from .exact import multiply_exact
+        from .shortlist import multiply_shortlist
+
+        out = flat.new_empty((len(flat), outputs), dtype=dtype)
+        if isinstance(head, Int8Head):
+            multiply_exact(flat, head, weight, bias, out, vocabulary)
+        else:
+            multiply_shortlist(flat, head, weight, bias, out, vocabulary)
+    elif isinstance(head, Int8Head):
+        out = reference.exact(flat, head, weight, bias, vocabulary, dtype)
+    else:
+        out = reference.shortlist(flat, head, weight, bias, vocabulary, dtype)
+    return out.view(*x.shape[:-1], outputs)
 
 
 def _unquantized(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
@@ -84,7 +183,7 @@ def _unquantized(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
     return (logits if bias is None else logits.add_(bias)).to(dtype)
 
 
-def _checked(x: torch.Tensor, head: Int8Head, bias: torch.Tensor | None) -> torch.Tensor:
+def _checked(x: torch.Tensor, head: QuantizedHead, bias: torch.Tensor | None) -> torch.Tensor:
     """``x`` as a matrix with contiguous rows. The kernels would read out of bounds on what is refused here."""
     if x.dtype not in DTYPES or x.shape[-1] != head.hidden or x.device != head.values.device:
         raise ValueError(

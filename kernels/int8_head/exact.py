@@ -1,8 +1,8 @@
-"""Recompute, from the unquantized weight, every logit that could be the largest.
+"""Recompute, from the unquantized weight, every logit that could be among the largest.
 
-After the int8 product, one kernel bounds each token's largest logit from below. A second lists the candidates: the
-outputs whose upper bound reaches that. A third gathers their weights and multiplies. The list's length stays on the
-device, so all grids are fixed.
+After the quantized product, ``threshold.py`` bounds each token's k-th largest logit from below. One kernel here lists
+the candidates: the outputs whose upper bound reaches that. A second gathers their weights and multiplies. The list's
+length stays on the device, so all grids are fixed. The shortlist takes the same steps with no error bounds.
 """
 
 import torch
@@ -10,42 +10,15 @@ import triton
 import triton.language as tl
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from .activations import NORM, STATS, THRESHOLD
 from .gemm import multiply
 from .heuristics import recompute_config
+from .ranks import EXACT_TOP_K
+from .threshold import SCAN_ELEMENTS, SCAN_WARPS, error_bound, find_thresholds
 from .weights import Int8Head
 
-# The logits that one program of the first two kernels scans. Half or twice as many take the same time.
-SCAN_ELEMENTS = 8192
-SCAN_WARPS = 8
-# For the third kernel. With only one, a long list of candidates takes longer.
+# For the recomputation. With only one, a long list of candidates takes longer.
 PROGRAMS_PER_MULTIPROCESSOR = 2
-
-
-@triton.jit
-def _interval(
-    out: tl.tensor,
-    norms: tl.tensor,
-    stats: tl.tensor,
-    output: tl.tensor,
-    token: tl.tensor,
-    outputs: tl.tensor,
-    tokens: tl.tensor,
-    ROUNDING: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The int8 logits, and how far the unquantized ones can be from them. ``output`` and ``token`` broadcast.
-
-    With w = q + e and x = p + d, the difference is e·x + q·d, which is at most ‖e‖‖x‖ + ‖q‖‖d‖. Where that is zero,
-    as outside the matrix, the logit is already right.
-    """
-    logit = tl.load(out + token * outputs + output, mask=(output < outputs) & (token < tokens), other=0.0).to(
-        tl.float32
-    )
-    weight_error = tl.load(norms + output, mask=output < outputs, other=0.0)
-    weight_norm = tl.load(norms + outputs + output, mask=output < outputs, other=0.0)
-    x_norm = tl.load(stats + 4 * token + 1, mask=token < tokens, other=0.0)
-    x_error = tl.load(stats + 4 * token + 2, mask=token < tokens, other=0.0)
-    error = weight_error * x_norm + weight_norm * x_error
-    return logit, tl.where(error > 0, error + ROUNDING * tl.abs(logit), 0.0)
 
 
 @triton.jit
@@ -59,32 +32,18 @@ def _is_candidate(
     tokens: tl.tensor,
     ROUNDING: tl.constexpr,
 ) -> tl.tensor:
-    """Whether a logit may, once rounded, equal or pass the rounded largest one. Ties then break as without int8."""
-    logit, error = _interval(out, norms, stats, output, token, outputs, tokens, ROUNDING)
-    best = tl.load(stats + 4 * token + 3, mask=token < tokens, other=0.0)
+    """Whether a logit may, once rounded, reach the rounded threshold. Ties then break as without quantization."""
+    inside = (output < outputs) & (token < tokens)
+    logit = tl.load(out + token * outputs + output, mask=inside, other=0.0).to(tl.float32)
+    threshold = tl.load(stats + STATS * token + THRESHOLD, mask=token < tokens, other=0.0)
     # Engines pad batches with zeros, where all outputs tie, but without error.
-    return (error > 0) & ((logit + error).to(out.dtype.element_ty) >= best.to(out.dtype.element_ty))
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _bound(
-    out: tl.tensor,
-    norms: tl.tensor,
-    stats: tl.tensor,
-    tokens: tl.tensor,
-    outputs: tl.tensor,
-    vocabulary: tl.tensor,
-    ROUNDING: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    release_next_kernel()
-    wait_for_previous_kernel()
-    output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    token = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    logit, error = _interval(out, norms, stats, output, token[:, None], outputs, tokens, ROUNDING)
-    lower = tl.max(tl.where(output < vocabulary, logit - error, float("-inf")), 1)
-    tl.atomic_max(stats + 4 * token + 3, lower, mask=token < tokens, sem="relaxed")
+    if norms is None:
+        inexact = inside & (tl.load(stats + STATS * token + NORM, mask=token < tokens, other=0.0) > 0)
+    else:
+        error = error_bound(logit, norms, stats, output, token, outputs, tokens, ROUNDING)
+        inexact = error > 0
+        logit += error
+    return inexact & (logit.to(out.dtype.element_ty) >= threshold.to(out.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -158,16 +117,29 @@ def multiply_exact(
     x: torch.Tensor, head: Int8Head, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, vocabulary: int
 ) -> torch.Tensor:
     """Write the logits to ``out``, and return how many outputs were recomputed, as a tensor."""
+    stats = multiply(x, head, bias, out, bounds=True)
+    return recompute_best(x, weight, bias, out, head.norms, stats, vocabulary, EXACT_TOP_K)
+
+
+def recompute_best(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    norms: torch.Tensor | None,
+    stats: torch.Tensor,
+    vocabulary: int,
+    rank: int,
+) -> torch.Tensor:
+    """Recompute in ``out`` each token's ``rank`` best logits or more; with ``norms``, all that could be among them."""
     tokens, outputs = out.shape
     count, candidates = x.new_empty(1, dtype=torch.int32), x.new_empty(outputs, dtype=torch.int32)
-    logits = out, head.norms, multiply(x, head, bias, out, count), tokens, outputs
+    find_thresholds(out, norms, stats, vocabulary, rank, count)
+    logits = out, norms, stats, tokens, outputs
     gpu = gpu_of(x.device)
     common = {"ROUNDING": torch.finfo(out.dtype).eps / 2, "launch_pdl": gpu.has_pdl}
 
     select_m = max(triton.next_power_of_2(tokens), 4)
-    bound_m = min(select_m, 16)  # few tokens and many outputs in a tile make few atomic updates
-    grid = triton.cdiv(vocabulary, SCAN_ELEMENTS // bound_m), triton.cdiv(tokens, bound_m)
-    _bound[grid](*logits, vocabulary, BLOCK_M=bound_m, BLOCK_N=SCAN_ELEMENTS // bound_m, num_warps=SCAN_WARPS, **common)
     select_n = SCAN_ELEMENTS // select_m
     _select[(triton.cdiv(outputs, select_n),)](
         *logits, candidates, count, BLOCK_M=select_m, BLOCK_N=select_n, num_warps=SCAN_WARPS, **common
@@ -183,7 +155,7 @@ def multiply_exact(
         bias,
         x.stride(0),
         weight.stride(0),
-        head.hidden,
+        weight.shape[1],
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,

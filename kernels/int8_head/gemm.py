@@ -1,7 +1,5 @@
 """Activations times an int8 head, on the integer tensor cores.
 
-Converting weights to bf16 costs more than reading them. So the activations are quantized instead: each row is scaled
-to ±127 and split into two int8 *planes*, its rounded value and 254 times the remainder. That keeps 15 bits.
 The sums are exact, so a row's logits do not depend on the tile shape or on the rest of the batch.
 """
 
@@ -11,46 +9,12 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from .activations import OFFSET, SCALE, STATS, quantize_activations
 from .heuristics import gemm_config, layer_name
-from .weights import FP32_SLACK, Int8Head
+from .weights import Int8Head
 
 # Token tiles that sweep the vocabulary together: their planes stay in L2, and each weight is read once for them all.
 GROUP_M = 16
-
-
-@triton.jit
-def _quantize_activations(
-    x: tl.tensor,
-    planes: tl.tensor,
-    stats: tl.tensor,
-    count: tl.tensor,
-    x_stride: tl.tensor,
-    HIDDEN: tl.constexpr,
-    PADDED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SLACK: tl.constexpr,
-) -> None:
-    release_next_kernel()
-    token = tl.program_id(0).to(tl.int64)
-    k = tl.arange(0, BLOCK)
-    value = tl.load(x + token * x_stride + k, mask=k < HIDDEN, other=0.0).to(tl.float32)
-    largest = tl.max(tl.abs(value))
-    steps = value * (127 / tl.maximum(largest, 1e-30))
-    high = tl.floor(steps + 0.5)
-    remainder = (steps - high) * 254
-    low = tl.floor(remainder + 0.5)
-    tl.store(planes + 2 * token * PADDED + k, high.to(tl.int8), mask=k < PADDED)
-    tl.store(planes + (2 * token + 1) * PADDED + k, low.to(tl.int8), mask=k < PADDED)
-
-    norm = tl.sqrt(tl.sum(steps * steps)) * 254
-    scale = tl.maximum(largest, 1e-30) / (127 * 254) + 0 * norm  # a NaN in x reaches the logits, as it does in bf16
-    tl.store(stats + 4 * token, scale)
-    if count is not None:
-        lost = tl.sqrt(tl.sum((remainder - low) * (remainder - low)))
-        tl.store(stats + 4 * token + 1, scale * norm)
-        tl.store(stats + 4 * token + 2, scale * (lost + SLACK * norm))
-        tl.store(stats + 4 * token + 3, float("-inf"))
-        tl.store(count, 0, mask=token == 0)
 
 
 @triton.jit
@@ -88,7 +52,8 @@ def _multiply_tile(
 
     logits = high.to(tl.float32) * 254 + low.to(tl.float32)
     logits *= tl.load(scales + output, mask=output < outputs, other=0.0)[:, None]
-    logits *= tl.load(stats + 4 * token, mask=token < tokens, other=0.0)[None, :]
+    logits *= tl.load(stats + STATS * token + SCALE, mask=token < tokens, other=0.0)[None, :]
+    logits += tl.load(stats + STATS * token + OFFSET, mask=token < tokens, other=0.0)[None, :]
     if bias is not None:
         logits += tl.load(bias + output, mask=output < outputs, other=0.0).to(tl.float32)[:, None]
     tl.store(
@@ -166,25 +131,14 @@ def _product(
 
 
 def multiply(
-    x: torch.Tensor, head: Int8Head, bias: torch.Tensor | None, out: torch.Tensor, count: torch.Tensor | None = None
+    x: torch.Tensor, head: Int8Head, bias: torch.Tensor | None, out: torch.Tensor, bounds: bool = False
 ) -> torch.Tensor:
-    """Write the logits to ``out``, and return four fp32 values for each token. The first is its scale.
-
-    Exact mode passes ``count``, which is zeroed here to save a launch. It gets the other three as well: ‖x‖,
-    ‖x − its planes‖, and −∞, which it later raises to a lower bound on the largest logit.
-    """
+    """Write the logits to ``out``, and return the tokens' statistics. ``bounds`` adds those that exact mode needs."""
     tokens, (outputs, padded) = len(x), head.values.shape
     gpu = gpu_of(x.device)
     config = gemm_config(tokens, gpu, layer_name(head.hidden, outputs))
     token_tiles = triton.cdiv(tokens, config.block_m)
-    # The planes are padded to whole tiles, because a TMA load beyond the last row is slow.
-    planes = x.new_empty((2 * token_tiles * config.block_m, padded), dtype=torch.int8)
-    stats = x.new_empty((tokens, 4), dtype=torch.float32)
-    block = triton.next_power_of_2(padded)
-    warps = min(max(block // 512, 1), 32)
-    _quantize_activations[(tokens,)](
-        x, planes, stats, count, x.stride(0), head.hidden, padded, block, FP32_SLACK, num_warps=warps
-    )
+    planes, stats = quantize_activations(x, head, config.block_m, bounds)
 
     def source(matrix: torch.Tensor, height: int) -> torch.Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(matrix, [height, config.block_k]) if config.tma else matrix

@@ -52,6 +52,10 @@ def test_logits_are_within_the_error_of_int8(stock, patched, kind):
     assert "Paris" in ours["text"]
 
 
+def test_the_final_norm_is_found(patched):
+    assert patched["tied", "1"].value["heads"][0]["largest_gain"] == pytest.approx(3.34 / 1.78, rel=0.01)
+
+
 def test_an_untied_weight_is_freed_and_a_tied_one_kept(patched):
     assert patched["untied", "1"].value["heads"][0]["weight_bytes"] == 0
     assert "49152 x 576 on this rank takes 28 MiB; the 54 MiB weight is freed" in patched["untied", "1"].log
@@ -66,12 +70,12 @@ def test_exact_mode_makes_the_choices_of_stock(stock, patched):
     assert ours["tokens"] == theirs["tokens"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("name", "plain_agreement"), [(SMOLLM2, 0.96), ("openai-community/gpt2", 0.8)])
-def test_exact_mode_on_4096_real_hidden_states(engines, pytestconfig, name, plain_agreement, device):
-    saved = pytestconfig.cache.mkdir("hidden-states") / f"{name.replace('/', '--')}.pt"
-    found = engines(NEWEST).run("real_models:greedy_choices", name=name, saved=saved, device=device, shim=False).value
-    print(name, device, found)
-    assert found["tokens"] == 4096
-    assert found["exact_wrong"] == 0 and found["exact_same"] >= 4090  # ties too go to the same token
-    assert plain_agreement < found["plain_agreement"] < 1
+@pytest.mark.parametrize(("device", "states"), [("cpu", 512), pytest.param("cuda", 4096, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", [SMOLLM2, "openai-community/gpt2"])
+def test_every_mode_is_accurate_on_real_hidden_states(engines, name, device, states):
+    run = engines(NEWEST).run("real_models:accuracy", name=name, states=states, device=device, shim=False)
+    scores, counts = run.value
+    plain, int8, exact, shortlist = (scores[head] for head in ("Int8, not equalized", "1", "exact", "shortlist"))
+    assert int8["greedy"] > 95 and int8["distance"] < 0.9 * plain["distance"] and int8["top 64"] < 50
+    assert exact["top 64"] == 100 and counts["exact, for the best token"].median() <= 32
+    assert shortlist["greedy"] > 99.7 and shortlist["top 20"] > 97 and shortlist["distance"] < plain["distance"]

@@ -80,6 +80,7 @@ def runs(engines, models):
         "on": case("decode", "1", model=model),
         "hard off": case("decode", "0", model=models["hard"], prompt=list(range(60))),
         "hard exact": case("decode", "exact", model=models["hard"], prompt=list(range(60))),
+        "shortlist": case("decode", "shortlist", model=model, prompt=list(range(5, 65))),
         "update untied": update_case(models, "untied", "1"),
         "update tied": update_case(models, "tied", "1"),
         "lora": case("adapt", "1", model=model, adapter=models["adapter"]),
@@ -87,6 +88,11 @@ def runs(engines, models):
     }
     newest = {
         "update exact": update_case(models, "untied", "exact"),
+        "update shortlist": update_case(models, "tied", "shortlist"),
+        "drafter shortlist": case("speculate", "shortlist", model=model, drafter=models["drafter", "same"]),
+        "two ranks shortlist": case(
+            "decode", "shortlist", model=model, prompt=list(range(5, 65)), tensor_parallel_size=2
+        ),
         "update direct": update_case(models, "untied", "1", ["layerwise"] * 2, env={"VLLM_RELOAD_MODE": "direct"}),
         "drafter same": case("speculate", "1", model=model, drafter=models["drafter", "same"]),
         "drafter own": case("speculate", "1", model=model, drafter=models["drafter", "own"]),
@@ -115,13 +121,24 @@ def error(ours, theirs):
     return (ours - theirs).norm() / theirs.norm()
 
 
-def assert_follows(run, kind, seeds):
-    """After each step the logits are the int8 ones of that step's weight, from memory that has not moved."""
+def assert_follows(run, kind, seeds, mode="1"):
+    """After each step the logits are those of that step's weight, from memory that has not moved."""
     for (logits, head), seed in zip(run["steps"], seeds, strict=True):
         weight = tiny_llama.weights(seed)[HEAD if kind == "untied" else EMBEDDING]
-        expected = int8_head.linear(X, int8_head.quantize(weight))
+        padded = torch.nn.functional.pad(weight, (0, 0, 0, -VOCABULARY % 64))
+        expected = int8_head.project(mode, X, int8_head.quantize_for(mode, padded), padded, None, None, VOCABULARY)[
+            :, :VOCABULARY
+        ]
         assert (logits - expected).float().norm() < 3e-3 * expected.float().norm(), seed
         assert head == run["steps"][0][1] and head["int8"]
+
+
+def assert_same_best(ours, theirs, count):
+    """Another order of summation may round a rare logit the other way."""
+    best = theirs.topk(count)
+    for found in (ours.gather(1, best.indices), ours.topk(count).values):
+        torch.testing.assert_close(found, best.values, rtol=2**-7, atol=0)
+        assert (found == best.values).float().mean() > 0.99
 
 
 @every_release
@@ -137,6 +154,24 @@ def test_exact_mode_ignores_padding_rows(runs, series):
     assert off["prompt_logits"].max() < 0 and error(exact, off) > 0
     assert torch.equal(exact["prompt_logits"].argmax(1), off["prompt_logits"].argmax(1))
     assert exact["tokens"] == off["tokens"]
+    assert_same_best(exact["prompt_logits"], off["prompt_logits"], 64)
+
+
+@every_release
+def test_the_shortlist_has_the_best_logits_of_stock(runs, series):
+    run, off = runs(series)["shortlist"], runs(series)["off"].value["prompt_logits"][:59]
+    assert "kept, because shortlist mode recomputes" in run.log
+    assert 0.02 < error(run.value, {"prompt_logits": off}) < 0.11  # most logits are the 4-bit ones
+    assert_same_best(run.value["prompt_logits"], off, 20)
+
+
+def test_the_shortlist_with_updates_a_drafter_and_two_ranks(runs):
+    assert_follows(runs(NEWEST)["update shortlist"].value, "tied", range(5), "shortlist")
+    drafted = runs(NEWEST)["drafter shortlist"].value
+    assert drafted["heads"][0] == drafted["heads"][1] and drafted["tokens"] == runs(NEWEST)["off"].value["tokens"]
+    ours, off = (runs(NEWEST)[label].value["prompt_logits"][:59].float() for label in ("two ranks shortlist", "off"))
+    best = off.topk(20)  # summing over ranks rounds the hidden states differently
+    assert 0 < torch.dist(ours.gather(1, best.indices), best.values) < 0.007 * best.values.norm()
 
 
 @every_release
@@ -148,7 +183,7 @@ def test_every_way_of_updating_weights_requantizes_in_place(runs, series, kind):
 
 
 def test_updates_in_exact_mode_and_in_direct_mode(runs):
-    assert_follows(runs(NEWEST)["update exact"].value, "untied", range(5))
+    assert_follows(runs(NEWEST)["update exact"].value, "untied", range(5), "exact")
     assert_follows(runs(NEWEST)["update direct"].value, "untied", range(3))
     assert "kept, because direct reloads write into it" in runs(NEWEST)["update direct"].log
 
@@ -242,31 +277,33 @@ def on_gpu(engine, scenario, env, arguments):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("series", RELEASES)
-@pytest.mark.parametrize("switch", ["1", "exact"])
+@pytest.mark.parametrize("switch", int8_head.MODES)
 def test_gpu_decodes_through_the_kernels(engines, models, series, switch):
     arguments = {"model": models["untied", 0], "prompt": list(range(60))}
     cases = {value: case("decode", value, **arguments) for value in ("0", switch)}
     runs = engines(series).run_cases(cases, device="cuda")
     on, off = runs[switch].value, runs["0"].value
-    assert 0 < error(on, off) < 0.012
-    assert "_product" in on["kernels"] - off["kernels"] and ("_recompute" in on["kernels"]) == (switch == "exact")
-    if switch == "exact":
+    assert 0 < error(on, off) < (0.11 if switch == "shortlist" else 0.012)
+    assert ("_int4_product" if switch == "shortlist" else "_product") in on["kernels"] - off["kernels"]
+    assert ("_recompute" in on["kernels"]) == (switch != "1")
+    if switch != "1":
         assert on["tokens"] == off["tokens"]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "switch"), [("untied", "1"), ("tied", "exact")])
+@pytest.mark.parametrize(("kind", "switch"), [("untied", "1"), ("tied", "exact"), ("untied", "shortlist")])
 def test_gpu_sleep_mode(engines, models, kind, switch):
     ways = ["offloaded", "after_sleep", "bare"]
     run = on_gpu(engines(NEWEST), *update_case(models, kind, switch, ways, enable_sleep_mode=True))
-    assert_follows(run, kind, [0, 0, 2, 3])
+    assert_follows(run, kind, [0, 0, 2, 3], switch)
 
 
 @pytest.mark.gpu
-def test_gpu_drafter_runs_the_head_inside_its_cuda_graphs(engines, models):
+@pytest.mark.parametrize("switch", ["exact", "shortlist"])
+def test_gpu_drafter_runs_the_head_inside_its_cuda_graphs(engines, models, switch):
     cases = {
         "alone": case("decode", "0", model=models["untied", 0]),
-        "drafted": case("speculate", "exact", model=models["untied", 0], drafter=models["drafter", "same"]),
+        "drafted": case("speculate", switch, model=models["untied", 0], drafter=models["drafter", "same"]),
     }
     runs = engines(NEWEST).run_cases(cases, device="cuda")
     target, drafter = runs["drafted"].value["heads"]

@@ -31,6 +31,7 @@ def near_ties(tokens, outputs, hidden, dtype, biased=False):
     x, weight, bias = problem(tokens, outputs, hidden, dtype, biased)
     x[:, 3] /= 100
     weight = weight[0] + weight / 64
+    weight[::2] *= -1  # or taking out the mean row would leave only the differences
     weight[:, 0] = 1
     x[:, 0] = 0
     return x, weight, bias if bias is None else bias / 256
@@ -66,7 +67,7 @@ def test_quantizes_each_row_to_half_a_step(monkeypatch):
     _, weight, _ = problem(1, 50, 40, torch.bfloat16)
     weight[7] = 0
     monkeypatch.setattr(weights.Int8Head.chunks, "__defaults__", (40 * 16,))
-    head = quantize(weight)
+    head = quantize(weight, equalize=False)
     restored = head.values[:, :40].float() * head.scales[:, None]
     assert head.values.shape == (50, 48) and not head.values[:, 40:].any()
     assert ((restored - weight).abs() <= head.scales[:, None] * 0.5001).all()
@@ -78,10 +79,11 @@ def test_fill_requantizes_in_place():
     x, weight, _ = problem(2, 50, 40, torch.bfloat16)
     head = quantize(weight)
     address = head.values.data_ptr()
-    head.values.fill_(9)
+    for tensor in (head.values, head.scales, head.norms, head.equalizer.columns):
+        tensor.fill_(9)
     assert head.fill(weight.flip(0)).values.data_ptr() == address
     assert torch.equal(head.values, quantize(weight.flip(0)).values)
-    assert torch.equal(int8_head.linear(x, head), int8_head.linear(x, quantize(weight)).flip(1))
+    assert torch.equal(int8_head.linear(x, head), int8_head.linear(x, quantize(weight.flip(0))))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -91,15 +93,16 @@ def test_fill_requantizes_in_place():
 )
 def test_kernel_matches_the_reference(tokens, outputs, hidden, biased, dtype):
     x, weight, bias = problem(tokens, outputs, hidden, dtype, biased)
-    head = quantize(weight)
+    head = quantize(weight, equalize=tokens != 17)
     expected = reference.approximate(x, head, bias)
-    planes_error = x.abs().amax(1, keepdim=True).float() / (127 * 254) * head.norms[1] * 2
+    inputs = head.equalizer.activations(x) if head.equalizer else x.float()
+    planes_error = inputs.abs().amax(1, keepdim=True) / (127 * 254) * head.norms[1] * 2
     assert ((kernel(x, head, bias) - expected).abs() <= planes_error + expected.abs() * torch.finfo(dtype).eps).all()
 
 
 def test_kernel_walks_several_groups_of_token_tiles(monkeypatch):
     x, weight, _ = problem(130, 300, 32, torch.float16)
-    head = quantize(weight)
+    head = quantize(weight, equalize=False)
     whole = kernel(x, head)
     monkeypatch.setattr(gemm, "GROUP_M", 2)
     assert torch.equal(kernel(x, head), whole)
@@ -140,7 +143,7 @@ def test_exact_mode_recomputes_few_rows_of_a_spread_head():
     head = quantize(weight)
     out, count = exact_kernel(x, head, weight)
     assert_greedy(out, unquantized(x, weight))
-    assert 0 < count < 40 and (out != kernel(x, head)).sum() <= 4 * count
+    assert 64 <= count < 4 * 80 and (out != kernel(x, head)).sum() <= 4 * count
 
 
 @pytest.mark.parametrize("run", [exact_kernel, exact_torch])
@@ -238,7 +241,7 @@ def launches(arch):
     weight = torch.empty(256, 3072, dtype=torch.bfloat16)
     head = weights.Int8Head.empty_like(weight)
     for tokens in (8, 16, 32, 64, 65):
-        if arch == 121 and tokens in (16, 32, 64):  # the tightest limit; exact mode's code is the same everywhere
+        if tokens == 16 or (arch == 121 and tokens in (32, 64)):  # sm_121 has the least shared memory
             exact_kernel(weight[:tokens], head, weight, weight[0, :256])
         else:
             kernel(weight[:tokens], head, weight[0, :256])

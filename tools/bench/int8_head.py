@@ -1,6 +1,5 @@
-"""The INT8 lm-head beside cuBLAS bf16, the read floor and, where vLLM is installed, its Marlin and Machete kernels."""
+"""The quantized lm-head's modes beside cuBLAS bf16, the read floor and, where they load, vLLM's quantized heads."""
 
-import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -8,74 +7,26 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from bench.int8_head_peers import ONLINE, W8A16, Product, load_peers
+from bench.int8_head_states import MODELS, RealHead, real_head, widened
 from bench.timing import check_target, print_table, read_floor_us, replay_us, require_gpu
-from forkq_kernels.int8_head import EXACT_MAX_TOKENS, Int8Head, exact_linear, linear, quantize
+from forkq_kernels.int8_head import (
+    EXACT_MAX_TOKENS,
+    EXACT_TOP_K,
+    Int4Head,
+    exact_linear,
+    linear,
+    quantize,
+    shortlist_linear,
+)
 from forkq_kernels.int8_head.exact import multiply_exact
-
-Product = Callable[[torch.Tensor], torch.Tensor]
+from forkq_kernels.int8_head.shortlist import CONFIGS, multiply_int4, multiply_shortlist
 
 SHAPES = ((248320, 3072), (151936, 4096))  # Qwen3.5-122B, Qwen3-8B
 TOKENS = (1, 8, 13, 16, 24, 32, 48, 64, 128, 129, 161, 256, 320, 512, 2048, 8192)
+RECOMPUTED_TOKENS = (1, 4, 8, 16, 32, 64)
 PEER_MAX_TOKENS = 256
-# Candidates for each token. On SmolLM2-135M the median is 7, the mean 11, and the worst a few hundred.
-CANDIDATES = (459, 1, 1, 1, 1, 1, 2, 2, 3, 4, 6, 8, 12, 18, 30, 70)
-
-
-def packed(head: Int8Head) -> torch.Tensor:
-    """The weights as vLLM's uint8b128: four to an int32, [hidden / 4, vocabulary], column-major."""
-    return (head.values.view(torch.uint8) ^ 128).view(torch.int32).T
-
-
-def marlin(head: Int8Head) -> Product:
-    from vllm import _custom_ops as ops
-    from vllm.model_executor.layers.quantization.utils import marlin_utils
-    from vllm.scalar_type import scalar_types
-
-    rows, hidden = head.values.shape
-    none = torch.empty(0, dtype=torch.int32, device="cuda")
-
-    def bind(function: Callable[..., torch.Tensor], **arguments: object) -> Callable[..., torch.Tensor]:
-        """Later releases dropped the arguments for reordered activations."""
-        known = inspect.signature(function).parameters
-        return partial(function, **{name: value for name, value in arguments.items() if name in known})
-
-    return bind(
-        marlin_utils.apply_gptq_marlin_linear,
-        weight=bind(ops.gptq_marlin_repack, perm=none, size_k=hidden, size_n=rows, num_bits=8)(
-            packed(head).contiguous()
-        ),
-        weight_scale=marlin_utils.marlin_permute_scales(head.scales[None].bfloat16(), hidden, rows, -1),
-        weight_zp=none,
-        g_idx=none,
-        g_idx_sort_indices=none,
-        workspace=marlin_utils.marlin_make_workspace_new(none.device),
-        wtype=scalar_types.uint8b128,
-        output_size_per_partition=rows,
-        input_size_per_partition=hidden,
-        is_k_full=True,
-    )
-
-
-def machete(head: Int8Head) -> Product:
-    from vllm import _custom_ops as ops
-    from vllm.scalar_type import scalar_types
-
-    weight = ops.machete_prepack_B(packed(head), torch.bfloat16, scalar_types.uint8b128, torch.bfloat16)
-    scales = head.scales[None].bfloat16()
-    return partial(ops.machete_mm, b_q=weight, b_type=scalar_types.uint8b128, b_group_scales=scales, b_group_size=-1)
-
-
-def load_peers(head: Int8Head, weight: torch.Tensor) -> dict[str, Product]:
-    peers = {}
-    for name, load in (("Marlin", marlin), ("Machete", machete)):
-        try:
-            peer = load(head)
-            peer(weight[:1])
-        except Exception as error:  # no vLLM, another GPU, or a build that this driver cannot load
-            print(f"{name} does not load here: {type(error).__name__}: {str(error).splitlines()[0]}")
-        else:
-            peers[name] = peer
-    return peers
+CUBLAS = "cuBLAS bf16"
 
 
 def timed(product: Product, x: torch.Tensor) -> float:
@@ -89,8 +40,10 @@ def plain_mode(weight: torch.Tensor) -> list[bool]:
     head = quantize(weight)
     scratch = (torch.cuda.max_memory_allocated() - before - head.values.nbytes) / 2**20
 
-    peers: dict[str, Product] = {"cuBLAS bf16": partial(F.linear, weight=weight), **load_peers(head, weight)}
-    products: dict[str, Product] = {"INT8": partial(linear, head=head), **peers}
+    # The targets compare with heads of the same 8-bit weights.
+    peers: dict[str, Product] = {CUBLAS: partial(F.linear, weight=weight), **load_peers(W8A16, weight)}
+    products: dict[str, Product] = {"INT8": partial(linear, head=head), **peers, **load_peers(ONLINE, weight)}
+    products["INT8, not equalized"] = partial(linear, head=quantize(weight, equalize=False))
     floor = read_floor_us(head.values.nbytes)
     times: dict[int, dict[str, float]] = {}
     for tokens in TOKENS:
@@ -98,7 +51,7 @@ def plain_mode(weight: torch.Tensor) -> list[bool]:
         expected = F.linear(x[-16:], weight).float()
         times[tokens] = {}
         for name, product in list(products.items())[: None if tokens <= PEER_MAX_TOKENS else 2]:
-            if not (product(x)[-16:] - expected).norm() < 0.02 * expected.norm():
+            if not (product(x)[-16:] - expected).norm() < (0.12 if name in ONLINE else 0.02) * expected.norm():
                 sys.exit(f"{name} is wrong at {tokens} rows")
             times[tokens][name] = timed(product, x)
         torch.cuda.empty_cache()
@@ -114,48 +67,81 @@ def plain_mode(weight: torch.Tensor) -> list[bool]:
 
     return [
         check_target("% of the floor, to 16 rows", worst(lambda row: 100 * floor, 1, 16), at_least=93),
+        check_target("% of the floor, 64 rows", worst(lambda row: 100 * floor, 64, 64), at_least=85),
         check_target("× the best peer, to 64 rows", worst(lambda row: min(row[n] for n in peers), 1, 64), at_least=1),
-        check_target("× cuBLAS, 128 rows", worst(lambda row: row["cuBLAS bf16"], 128, 128), at_least=1),
-        check_target("× cuBLAS, to 8192 rows", worst(lambda row: row["cuBLAS bf16"], 128, 8192), at_least=0.8),
+        check_target("× cuBLAS, 128 rows", worst(lambda row: row[CUBLAS], 128, 128), at_least=1),
+        check_target("× cuBLAS, 129 to 512 rows", worst(lambda row: row[CUBLAS], 129, 512), at_least=0.97),
+        check_target("× cuBLAS, to 8192 rows", worst(lambda row: row[CUBLAS], 128, 8192), at_least=0.8),
         check_target("MiB to quantize, beyond the two copies", scratch, at_most=256),
     ]
 
 
-def plant_candidates(weight: torch.Tensor) -> torch.Tensor:
-    """Return orthogonal hidden states, and edit ``weight`` so that as many outputs as in CANDIDATES tie for each."""
-    hidden = weight.shape[1]
-    directions = torch.linalg.qr(torch.randn(hidden, EXACT_MAX_TOKENS)).Q.T.cuda()
-    counts = list(CANDIDATES) * (EXACT_MAX_TOKENS // len(CANDIDATES))
-    for direction, outputs in zip(directions, torch.randperm(len(weight))[: sum(counts)].split(counts), strict=True):
-        chosen = weight[outputs].float()
-        weight[outputs] = (chosen + (8 * chosen.std() - chosen @ direction)[:, None] * direction).to(weight.dtype)
-    states: torch.Tensor = (directions * hidden**0.5).to(weight.dtype).contiguous()
-    return states
-
-
-def exact_mode(weight: torch.Tensor) -> list[bool]:
-    states = plant_candidates(weight)
-    alike = (weight[0] + weight / 1024).contiguous()  # every row within the error bound of every other
-    table, speedups = [], []
-    for case, matrix in (("SmolLM2-like", weight), ("every row", alike)):
-        head = quantize(matrix)
-        for tokens in (1, 4, 16, 32, 64):
-            x = states[:tokens]
-            expected = F.linear(x, matrix)
-            out = torch.empty_like(expected)
-            count = int(multiply_exact(x, head, matrix, None, out, len(matrix)))
+def recomputing_modes(name: str, case: RealHead) -> dict[int, dict[str, float]]:
+    """Check and time both modes. A batch takes its rows from all over the texts, so that few share candidates."""
+    weight = case.weight
+    int8, int4 = quantize(weight, case.gain), Int4Head.empty_like(weight).set_gain(case.gain).fill(weight)
+    states = case.states[torch.randperm(len(case.states))[:EXACT_MAX_TOKENS]]
+    times, table = {}, []
+    for tokens in RECOMPUTED_TOKENS:
+        x = states[:tokens]
+        expected = F.linear(x, weight)
+        exact, short = torch.empty_like(expected), torch.empty_like(expected)
+        counts = (
+            int(multiply_exact(x, int8, weight, None, exact, len(weight))),
+            int(multiply_shortlist(x, int4, weight, None, short, len(weight))),
+        )
+        for out, top_k in ((exact, EXACT_TOP_K), (short, 1)):
+            best, outputs = out.topk(top_k)
             # One step of bf16 is allowed, since cuBLAS sums in another order.
-            torch.testing.assert_close(
-                expected.gather(1, out.argmax(1, keepdim=True))[:, 0], expected.amax(1), rtol=2**-7, atol=0
-            )
-            ours = timed(partial(exact_linear, head=head, weight=matrix), x)
-            cublas = timed(partial(F.linear, weight=matrix), x)
-            table.append([case, tokens, count, ours, cublas, cublas / ours])
-            if matrix is weight and tokens <= 16:
-                speedups.append(cublas / ours)
-    header = ["Candidates", "Rows", "Recomputed", "Exact", "cuBLAS bf16", "Speed-up"]
-    print_table(f"Exact mode, {len(weight)} × {weight.shape[1]}, µs a call", header, table)
-    return [check_target("× cuBLAS in exact mode, to 16 rows", min(speedups), at_least=1.7)]
+            for found in (best, expected.gather(1, outputs)):
+                torch.testing.assert_close(found, expected.topk(top_k).values, rtol=2**-7, atol=1e-3)
+        products: dict[str, Product] = {
+            "exact": partial(exact_linear, head=int8, weight=weight),
+            "shortlist": partial(shortlist_linear, head=int4, weight=weight),
+            CUBLAS: partial(F.linear, weight=weight),
+        }
+        times[tokens] = {label: timed(product, x) for label, product in products.items()}
+        table.append([tokens, *counts, *times[tokens].values()])
+    header = ["Rows", "Recomputed in exact", "In shortlist", *products]
+    print_table(f"{name}, {len(weight)} × {weight.shape[1]}, µs a call", header, table)
+    return times
+
+
+def real_candidates(name: str) -> list[bool]:
+    times = recomputing_modes(f"The states of {name}", widened(real_head(name).to("cuda"), *SHAPES[0]))
+
+    def worst(mode: str, peer: str, high: int) -> float:
+        return min(row[peer] / row[mode] for tokens, row in times.items() if tokens <= high)
+
+    return [
+        check_target("× cuBLAS in exact mode, to 16 rows", worst("exact", CUBLAS, 16), at_least=1.7),
+        check_target("× cuBLAS with the shortlist, to 8 rows", worst("shortlist", CUBLAS, 8), at_least=3),
+        check_target("× exact mode with the shortlist", worst("shortlist", "exact", EXACT_MAX_TOKENS), at_least=1),
+    ]
+
+
+def many_candidates(weight: torch.Tensor) -> None:
+    """Normal logits have no few that stand out. Where all rows are the same, every one is a candidate."""
+    states = torch.randn(EXACT_MAX_TOKENS, weight.shape[1]).to(weight)
+    recomputing_modes("Random weights", RealHead(states, weight, None))
+    recomputing_modes("Identical rows", RealHead(states, weight[:1].repeat(len(weight), 1), None))
+
+
+def int4_tiles(weight: torch.Tensor) -> None:
+    """The 4-bit pass alone, with its tiles and with others that fit every GPU's shared memory."""
+    head, table = Int4Head.empty_like(weight).fill(weight), []
+    tiles = [(128, 128, 4, 3), (128, 128, 8, 3), (64, 256, 4, 3), (64, 128, 4, 4), (256, 64, 8, 4), (128, 64, 4, 4)]
+    for config in CONFIGS:
+        x = torch.randn(config.block_m, head.hidden).to(weight)
+        out = x.new_empty((len(x), len(weight)))
+        row: list[object] = [len(x)]
+        for n, k, warps, stages in [config[1:5], *tiles]:
+            other = config._replace(block_n=n, block_k=k, num_warps=warps, num_stages=stages)
+            fits = (n + 2 * config.block_m) * k * stages <= 99 * 1024
+            row.append(replay_us([partial(multiply_int4, x, head, None, out, other)]) if fits else None)
+        table.append(row)
+    title = f"The 4-bit pass by (block_n, block_k, warps, stages), µs; reading takes {read_floor_us(head.nbytes):.1f}"
+    print_table(title, ["Rows", "As shipped", *map(str, tiles)], table)
 
 
 def random_head(shape: tuple[int, int]) -> torch.Tensor:
@@ -165,7 +151,9 @@ def random_head(shape: tuple[int, int]) -> torch.Tensor:
 def main() -> None:
     print(require_gpu())
     torch.manual_seed(0)
-    met = exact_mode(random_head(SHAPES[0]))
+    met = [target for name in MODELS for target in real_candidates(name)]
+    many_candidates(random_head(SHAPES[0]))
+    int4_tiles(random_head(SHAPES[0]))
     for shape in SHAPES:
         met += plain_mode(random_head(shape))
     sys.exit(not all(met))

@@ -40,7 +40,7 @@ ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
 }
-SWITCHES = {"off, as stock": "0", "1": "1", "exact": "exact"}
+SWITCHES = {"off, as stock": "0", "1": "1", "exact": "exact", "shortlist": "shortlist"}
 BUDGET_GIB = 16
 BATCHES = (1, 16)
 STEPS = 128

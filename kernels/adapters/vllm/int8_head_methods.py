@@ -1,6 +1,6 @@
 """The quant methods of an lm_head under VLLM_INT8_LM_HEAD.
 
-The int8 tensors belong to the method, not to the layer. To the loaders the
+The quantized tensors belong to the method, not to the layer. To the loaders the
 layer still has one parameter, `weight`, and whatever writes it requantizes in
 place, so captured CUDA graphs stay valid.
 """
@@ -22,8 +22,12 @@ class Int8HeadMethod(QuantizeMethodBase):
     Not an `UnquantizedEmbeddingMethod`: that would promise a readable weight.
     """
 
-    def __init__(self, weight: nn.Parameter) -> None:
-        self.head = int8_head.quantize(weight)
+    def __init__(
+        self, mode: str, weight: nn.Parameter, gain: Callable[[], torch.Tensor | None], vocabulary: int
+    ) -> None:
+        self.mode, self.gain = mode, gain
+        self.vocabulary = vocabulary  # this shard's rows, less its padding
+        self.head = int8_head.quantize_for(mode, weight, gain())
 
     def create_weights(self, layer: VocabParallelEmbedding, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("an INT8 lm-head is made from a loaded one")
@@ -35,7 +39,7 @@ class Int8HeadMethod(QuantizeMethodBase):
         bias: torch.Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
-        return int8_head.linear(x, self.head, bias, dtype)
+        return int8_head.project(self.mode, x, self.head, layer.weight, bias, dtype, self.vocabulary)
 
     def process_weights_after_loading(self, layer: VocabParallelEmbedding) -> None:
         # A layerwise reload has put a whole weight on the layer. Next it copies
@@ -54,8 +58,10 @@ class Int8HeadMethod(QuantizeMethodBase):
 class KeptInt8HeadMethod(Int8HeadMethod, UnquantizedEmbeddingMethod):
     """Serves a head beside its unquantized weight, and an embedding tied to it."""
 
-    def __init__(self, weight: nn.Parameter) -> None:
-        super().__init__(weight)
+    def __init__(
+        self, mode: str, weight: nn.Parameter, gain: Callable[[], torch.Tensor | None], vocabulary: int
+    ) -> None:
+        super().__init__(mode, weight, gain, vocabulary)
         self.weight = weight
 
     def process_weights_after_loading(self, layer: VocabParallelEmbedding) -> None:
@@ -72,34 +78,17 @@ class KeptInt8HeadMethod(Int8HeadMethod, UnquantizedEmbeddingMethod):
         self.weight.weight_loader = weight_loader  # type: ignore[attr-defined]
 
 
-class ExactInt8HeadMethod(KeptInt8HeadMethod):
-    """Also recomputes each logit that could be the largest from the kept weight."""
-
-    def __init__(self, weight: nn.Parameter, vocabulary: int) -> None:
-        super().__init__(weight)
-        self.vocabulary = vocabulary  # this shard's rows, less its padding
-
-    def apply(
-        self,
-        layer: VocabParallelEmbedding,
-        x: torch.Tensor,
-        bias: torch.Tensor | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> torch.Tensor:
-        return int8_head.exact_linear(x, self.head, layer.weight, bias, dtype, self.vocabulary)
-
-
 class FreedWeight(nn.Parameter):
     """Has a freed weight's dtype, device and width, and no rows.
 
     What is loaded or copied into it is quantized into the int8 head.
     """
 
-    head: int8_head.Int8Head
+    head: int8_head.QuantizedHead
     load: Callable[[nn.Parameter, torch.Tensor], None]
 
     @classmethod
-    def replacing(cls, weight: nn.Parameter, head: int8_head.Int8Head) -> "FreedWeight":
+    def replacing(cls, weight: nn.Parameter, head: int8_head.QuantizedHead) -> "FreedWeight":
         self = cls(weight.data.new_empty((0, head.hidden)), requires_grad=False)
         self.head, self.load = head, weight.weight_loader  # type: ignore[attr-defined]
         return self

@@ -27,7 +27,7 @@ from vllm.utils.mem_utils import DeviceMemoryProfiler
 from vllm.v1.worker.worker_base import WorkerBase
 
 from ... import int8_head
-from .int8_head_methods import ExactInt8HeadMethod, Int8HeadMethod, KeptInt8HeadMethod
+from .int8_head_methods import Int8HeadMethod, KeptInt8HeadMethod
 from .int8_head_readers import reads_head_weight
 
 logger = init_logger(__name__)
@@ -67,6 +67,8 @@ def requantizing_lm_heads(update: Callable[..., None]) -> Callable[..., None]:
         update(worker, *args, **kwargs)
         if envs.VLLM_INT8_LM_HEAD != "0":
             for method in {layer.quant_method for layer in _layers(_models(worker))}:
+                if isinstance(method, Int8HeadMethod):  # during the update, the norm may have been empty
+                    method.head.set_gain(method.gain())
                 if isinstance(method, KeptInt8HeadMethod):
                     method.head.fill(method.weight)
 
@@ -90,8 +92,8 @@ def _unservable(config: VllmConfig) -> str | None:
         return f"--dtype must be bfloat16 or float16, not {model.dtype}"
     if config.parallel_config.enable_elastic_ep:
         return "--enable-elastic-ep would not send the int8 head to new workers"
-    if envs.VLLM_INT8_LM_HEAD == "exact" and envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set, and exact mode depends on the batch size"
+    if int8_head.keeps_weight(envs.VLLM_INT8_LM_HEAD) and envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set, and this mode depends on the batch size"
     return None
 
 
@@ -144,7 +146,7 @@ def _quantize_heads(models: list[nn.Module], config: VllmConfig, users: WeightUs
 def _quantize(
     head: VocabParallelEmbedding, owner: nn.Module, models: list[nn.Module], config: VllmConfig, users: WeightUsers
 ) -> None:
-    """Give one int8 copy to every layer that shares the storage of `head`."""
+    """Give one quantized copy to every layer that shares the storage of `head`."""
     weight = head.weight
     storage = weight.untyped_storage().data_ptr()
     holders = {
@@ -158,12 +160,11 @@ def _quantize(
     tied = len(holders) > sum(isinstance(layer, ParallelLMHead) for layer in sharers)
     reason = "it is tied to the embeddings" if tied else _reason_to_keep(models, config, users)
 
-    method: Int8HeadMethod
-    if envs.VLLM_INT8_LM_HEAD == "exact":
-        reason = "exact mode recomputes the likeliest tokens from it"
-        method = ExactInt8HeadMethod(weight, _real_rows(head, owner))
-    else:
-        method = KeptInt8HeadMethod(weight) if reason else Int8HeadMethod(weight)
+    mode = envs.VLLM_INT8_LM_HEAD
+    if int8_head.keeps_weight(mode):
+        reason = f"{mode} mode recomputes the likeliest tokens from it"
+    gain = partial(int8_head.final_norm_gain, owner, head, weight.shape[1])
+    method = (KeptInt8HeadMethod if reason else Int8HeadMethod)(mode, weight, gain, _real_rows(head, owner))
     if not isinstance(method, KeptInt8HeadMethod):
         method.free(sharers)
     elif not users.reloads_directly(owner):

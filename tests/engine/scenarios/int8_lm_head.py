@@ -16,7 +16,11 @@ def describe_head(model):
     head = model.lm_head if hasattr(model, "lm_head") else model.model.embed_tokens
     head = getattr(head, "base_layer", head)
     int8 = getattr(head.quant_method, "head", None)
-    return {"weight_bytes": head.weight.untyped_storage().nbytes(), "int8": int8 and int8.values.data_ptr()}
+    return {
+        "weight_bytes": head.weight.untyped_storage().nbytes(),
+        "int8": int8 and int8.values.data_ptr(),
+        "largest_gain": int8 and float(int8.equalizer.gain.max()),
+    }
 
 
 def decode(model, prompt=PROMPT, tokens=4, **arguments):

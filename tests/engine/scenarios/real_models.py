@@ -2,8 +2,8 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 from huggingface_hub import snapshot_download
@@ -24,40 +24,16 @@ def tied_and_untied(name, folder):
     return {"tied": str(tied), "untied": str(folder)}
 
 
-@torch.inference_mode()
-def hidden_states(name):
-    """The head, and its inputs for 4096 tokens of Python's language reference, both in bf16."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def accuracy(name, states):
+    """The accuracy benchmark's scores and candidate counts for the wheel's kernels, on that many states."""
+    from vllm import forkq_kernels
 
-    path = snapshot_download(name, allow_patterns=FILES)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(path, dtype="float32"), AutoTokenizer.from_pretrained(path)
-    texts = [" ".join(text.split()[:400]) for _, text in sorted(topics.items()) if len(text.split()) >= 400]
-    ids = torch.tensor([tokenizer(text).input_ids[:256] for text in texts[:16]])
-    states = model.base_model(ids).last_hidden_state.flatten(0, 1)
-    return states.bfloat16(), model.get_output_embeddings().weight.bfloat16()
+    sys.modules["forkq_kernels"] = forkq_kernels
+    sys.path.append(str(Path(__file__).parents[3] / "tools"))
+    from bench import int8_head_accuracy as bench
+    from bench.int8_head_states import real_head
 
-
-@torch.inference_mode()
-def greedy_choices(name, saved):
-    """Compare both modes with the unquantized product. The hidden states are computed once, into ``saved``."""
-    from vllm.forkq_kernels import int8_head
-
-    if not saved.exists():
-        torch.save(hidden_states(name), saved.with_suffix(".partial"))
-        saved.with_suffix(".partial").rename(saved)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    states, weight = torch.load(saved, map_location=device)
     torch.set_num_threads(1)  # many small operations, for which a busy machine's threads wait on each other
-    head, wide = int8_head.quantize(weight), weight.float()
-    sizes = [1, 2, 5, 8, 16, 32, 64] * 32 if device == "cuda" else [64] * 64  # every tile of the kernels
-    wrong = same = agreeing = 0
-    for x in states.split(sizes):
-        truth = x.float() @ wide.T
-        choice = int8_head.exact_linear(x, head, weight).argmax(1)
-        # The choice of the unquantized head, unless the order of fp32 sums decides how a logit is rounded.
-        chosen, best = truth.gather(1, choice[:, None])[:, 0], truth.amax(1)
-        wrong += int(((chosen + 1e-6 * chosen.abs()).bfloat16() < (best - 1e-6 * best.abs()).bfloat16()).sum())
-        rounded = truth.bfloat16().argmax(1)
-        same += int((choice == rounded).sum())
-        agreeing += int((int8_head.linear(x, head).argmax(1) == rounded).sum())
-    return {"tokens": len(states), "exact_wrong": wrong, "exact_same": same, "plain_agreement": agreeing / len(states)}
+    case = real_head(name).to("cuda" if torch.cuda.is_available() else "cpu")
+    case = case._replace(states=case.states[:: len(case.states) // states])
+    return bench.score(case, bench.our_heads(case)), bench.candidate_counts(case)
