@@ -26,6 +26,7 @@ __all__ = [
     "Int4Head",
     "Int8Head",
     "QuantizedHead",
+    "empty_for",
     "exact_linear",
     "final_norm_gain",
     "keeps_weight",
@@ -51,10 +52,15 @@ def keeps_weight(mode: str) -> bool:
     return _known(mode) != "1"
 
 
-def quantize_for(mode: str, weight: torch.Tensor, gain: torch.Tensor | None = None) -> QuantizedHead:
-    """The head that ``project`` takes in ``mode``. ``gain`` is what ``final_norm_gain`` found."""
+def empty_for(mode: str, weight: torch.Tensor) -> QuantizedHead:
+    """The head that ``project`` takes in ``mode``, allocated but not filled."""
     kind: type[QuantizedHead] = Int4Head if _known(mode) == "shortlist" else Int8Head
-    return kind.empty_like(weight).set_gain(gain).fill(weight)
+    return kind.empty_like(weight)
+
+
+def quantize_for(mode: str, weight: torch.Tensor, gain: torch.Tensor | None = None) -> QuantizedHead:
+    """The same, filled. ``gain`` is what ``final_norm_gain`` found."""
+    return empty_for(mode, weight).set_gain(gain).fill(weight)
 
 
 def project(
