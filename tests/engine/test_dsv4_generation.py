@@ -5,14 +5,14 @@ So a distance is the engine's own error: its FP8 cache, its activations, and nea
 """
 
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from tests.engine import dsv4
-from tests.engine.exl3_packs import CONVERTED, Pack, converted
+from tests.engine.dsv4_checkpoints import DEEP_GEMM, as_fp8
+from tests.engine.exl3_packs import CONVERTED, converted
 
 PACK = CONVERTED / "deepseek-v4"
 EXPECTED = json.loads((PACK / "expected.json").read_text())
@@ -26,26 +26,8 @@ FP8_GRAPH_SIZE = {"vllm/0.35.0": 16, "vllm/0.28.0": 32}
 FP8_ENV = {"vllm/0.35.0": {}, "vllm/0.28.0": {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}}
 PHASES = ["prefill", "decode", "short prompt"]
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, len(EXPECTED["token_ids"]), 160  # both phases pass a multiple of 128
-# Stock's output projection needs DeepGEMM, whose warm-up would compile kernels for every batch size.
-DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "1", "VLLM_MOE_USE_DEEP_GEMM": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"}
-KEPT_IN_FP8 = re.compile(r"(.*\.(?:attn\.w\w+|indexer\.wq_b|w[123]))\.weight")
 
 pytestmark = pytest.mark.gpu
-
-
-def as_fp8(pack, **changes):
-    """A pack's decoded weights in the form of DeepSeek-V4-Flash-Base: FP8 blocks, with fp32 powers of two as scales."""
-    result = Pack(pack.config | {"expert_dtype": "fp8"} | changes)
-    for key, tensor in pack.twin.items():
-        if match := KEPT_IN_FP8.fullmatch(key):
-            blocks = tensor.float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
-            scale = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
-            result.tensors[key] = (blocks / scale).to(torch.float8_e4m3fn).view(tensor.shape)
-            result.tensors[f"{match[1]}.scale"] = scale[:, 0, :, 0]
-            result.twin[key] = dsv4.dequantize(result.tensors, match[1]).bfloat16()
-        else:
-            result.plain(key, tensor)
-    return result
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +78,7 @@ def measured(series, engines, checkpoints):
     runs = {
         "exl3": (patched, *checkpoints["exl3"], {}),
         "triton fp8": (patched, *checkpoints["fp8"], {"VLLM_DSV4_WO_BACKEND": "triton"}),
+        "auto fp8": (patched, *checkpoints["fp8"], {"VLLM_DSV4_WO_BACKEND": "auto"}),
         **{f"stock {form}": (stock, *checkpoints[form], {}) for form in {"fp8", BASELINE[series]}},
     }
     with ThreadPoolExecutor(len(runs)) as pool:
@@ -131,3 +114,10 @@ def test_the_triton_back_end_is_at_least_as_close_to_transformers_as_stock(measu
     assert "Using the triton back end" in found["log"]
     assert found[phase] <= stock[phase] or phase == "short prompt"
     assert max(found[phase], stock[phase]) < 0.3
+
+
+@pytest.mark.parametrize("phase", PHASES[:2])
+def test_auto_is_as_close_to_transformers_as_stock(measured, phase):
+    found = measured("auto fp8")
+    assert "Using the auto back end" in found["log"]
+    assert found[phase] <= 1.1 * measured("stock fp8")[phase]

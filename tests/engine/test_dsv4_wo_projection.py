@@ -12,12 +12,14 @@ import torch
 
 from tests.engine import dsv4
 from tests.engine.dsv4 import GROUPS, HEAD, HEADS, HIDDEN, RANK, relative_error
+from tests.engine.dsv4_checkpoints import DEEP_GEMM
 
 NEWEST = "vllm/0.35.0"
 TRITON, B12X = {"VLLM_DSV4_WO_BACKEND": "triton"}, {"VLLM_DSV4_WO_BACKEND": "b12x"}
 CLASSES = ["flashmla", "flashinfer", "flashinfer-sm120"]
 LAYERS = ["layers.0.attn", "layers.1.attn", "mtp.0.attn"]
 BATCHES = [0, 1, 16, 17, 200]
+AUTO_BATCHES = [1, 16, 17, 40]
 WIDTH = HEADS * HEAD // GROUPS
 TOLERANCE = 0.0075  # three roundings to bf16, and the all-reduce's; quantizing the activations to FP8 gives about 0.04
 
@@ -91,7 +93,7 @@ def refusals(folder):
     small_blocks = model("small-blocks", quantization_config=fp8 | {"weight_block_size": [64, 128]})
     other = model("other", model_type="deepseek_v3", quantization_config=None, rope_scaling=None)
     return {
-        "unknown back end": (plain, {"VLLM_DSV4_WO_BACKEND": "cutlass"}, usual, "['triton', 'b12x']"),
+        "unknown back end": (plain, {"VLLM_DSV4_WO_BACKEND": "cutlass"}, usual, "['auto', 'triton', 'b12x']"),
         "other model": (plain, TRITON, other, "this model is deepseek_v3"),
         "other platform": ("dsv4_wo_projection:other_platform", TRITON, usual, "it is for NVIDIA GPUs"),
         "bf16 weights": (plain, TRITON, bf16, "wo_a has UnquantizedLinearMethod"),
@@ -115,7 +117,15 @@ def results(engines, series, models, inputs, adapters, tmp_path_factory):
         options = {"batches": BATCHES, "classes": CLASSES if ranks < 8 else CLASSES[:1]}
         cases["triton", ranks] = triton, ranks, TRITON, models[scales] | first(inputs, 200) | options
     cases["b12x", 1] = b12x, 1, B12X, models["fp32"] | first(inputs, 17) | {"batches": [1, 17]}
-    cases["b12x", 2] = b12x, 2, B12X, models["e8m0"] | inputs | {"batches": [0, 3, 16, 2100]}
+    cases["b12x", 2] = b12x, 2, B12X, models["e8m0"] | inputs | {"batches": [0, 3, 9, 16, 2100]}
+    for label, ranks, scales, options in [
+        ("e8m0", 1, "e8m0", {}),
+        ("fp32", 2, "fp32", {}),
+        ("Blackwell", 1, "e8m0", {"capability": (10, 0)}),
+        ("no DeepGEMM", 1, "e8m0", {"deep_gemm": False}),
+    ]:
+        arguments = models[scales] | first(inputs, 40) | {"batches": AUTO_BATCHES} | options
+        cases["auto", label] = "dsv4_wo_auto:compare", ranks, {}, arguments
     for label, (scenario, env, arguments, _) in refusals(folder).items():
         cases[label] = scenario, 1, env, arguments
     if series == NEWEST:
@@ -153,7 +163,15 @@ def test_b12x_calls_pass_the_packages_checks(results, models, inputs):
     assert all(layer["shares_weights"] for layer in ranks[0].values())
     steps = [step for step, _ in results["b12x", 2][0][1]]
     assert set(steps[steps.index("loaded") + 1 :]) == {"run"}  # nothing is planned after loading
-    assert steps.count("prepare") <= 3  # nor for each layer
+    plans = [tokens for step, tokens in results["b12x", 2][0][1] if step == "prepare"]
+    assert len(plans) == len(set(plans))  # nor for each layer
+
+
+@newest_only
+def test_b12x_decodes_with_plans_for_the_exact_token_count(results):
+    runs = {run for step, run in results["b12x", 2][0][1] if step == "run"}
+    assert {tokens for tokens, exact in runs if exact} == {2, 3, 16}
+    assert {tokens for tokens, exact in runs if not exact} == {9, 52, 2048}
 
 
 def test_b12x_requantizes_fp32_scales_without_a_second_copy(results, models, inputs):
@@ -162,6 +180,42 @@ def test_b12x_requantizes_fp32_scales_without_a_second_copy(results, models, inp
     for (_, name), layer in layers.items():
         exact = dsv4.dequantize(models["fp32"]["tensors"], f"{name}.wo_b")
         assert layer["shares_weights"] and relative_error(dsv4.dequantize(layer["state"], "wo_b"), exact) < 0.05
+
+
+def check_auto(ranks, inputs):
+    """Small batches are exact for the weights that DeepGEMM prepared, and large ones have stock's bits."""
+
+    def whole(index, dimension):
+        shards = (rank["other"]["operands"][index] for rank in ranks)
+        operands = ({"w.weight": weight.flatten(0, -2), "w.scale": scale.flatten(0, -2)} for weight, scale in shards)
+        return torch.cat([dsv4.dequantize(tensors, "w") for tensors in operands], dimension)
+
+    for rank in ranks:
+        auto, stock = rank["auto"], rank["other"]
+        exact = dsv4.output_projection(*first(inputs, 16).values(), auto["cos_sin"], whole(0, 0), whole(1, 1))
+        assert auto["methods"] == {"AutoWoMethod"} and auto["weight_bytes"] == stock["weight_bytes"]
+        for ours, theirs in zip(auto["outputs"], stock["outputs"], strict=True):
+            if len(ours) > 16:
+                assert torch.equal(ours, theirs)
+            else:
+                assert relative_error(ours, exact[: len(ours)]) < TOLERANCE
+
+
+@pytest.mark.parametrize("scales", ["e8m0", "fp32"])
+def test_auto_gives_small_batches_to_triton_and_the_rest_to_deep_gemm(results, inputs, scales):
+    check_auto(results["auto", scales], inputs)
+    assert results["auto", scales][0]["auto"]["deep_gemm"] == [17, 17, 40, 40]
+
+
+def test_auto_compiles_to_one_graph_for_every_batch_size(results):
+    assert results["auto", "e8m0"][0]["compiled"] == (1, [True, True])
+
+
+@pytest.mark.parametrize(("label", "method"), [("Blackwell", "Fp8LinearMethod"), ("no DeepGEMM", "TritonWoMethod")])
+def test_auto_is_stock_on_blackwell_and_triton_without_deep_gemm(results, label, method):
+    (rank,) = results["auto", label]
+    assert rank["auto"]["methods"] == rank["other"]["methods"] == {method}
+    assert all(map(torch.equal, rank["auto"]["outputs"], rank["other"]["outputs"]))
 
 
 def test_switched_off_equals_stock(engines, series, results, models, inputs):
@@ -204,3 +258,13 @@ def test_triton_on_the_gpu_and_in_graph_replay(engines, series, models, inputs, 
     run = engines(series).run("dsv4_wo_projection:on_gpu", device="cuda", ranks=ranks, env=TRITON, variants=variants)
     for scales, model in models.items():
         check_ranks([rank[scales] for rank in run.value], model, inputs, CLASSES)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "scales"), [(1, "e8m0"), (2, "fp32")])
+def test_auto_beside_the_real_deep_gemm_in_graph_replay(engines, series, models, inputs, ranks, scales):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("auto mixes the two kernels only on Hopper")
+    arguments = models[scales] | first(inputs, 40) | {"batches": AUTO_BATCHES}
+    run = engines(series).run("dsv4_wo_auto:on_gpu", device="cuda", ranks=ranks, env=DEEP_GEMM, **arguments)
+    check_auto(run.value, inputs)

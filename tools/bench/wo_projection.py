@@ -10,14 +10,16 @@ import torch
 from bench.fp8_weights import Weight, random_weight, relative_error, try_peer
 from bench.timing import check_target, cold_copies, print_table, read_floor_us, replay_us, require_gpu
 from forkq_kernels import block_fp8
+from forkq_kernels.device import gpu_of
 from forkq_kernels.inverse_rope import inverse_rope_reference
 
 Projection = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # of o, positions and cos_sin
 
 HIDDEN, HEADS, HEAD, ROPE, GROUPS, RANK = 4096, 64, 512, 64, 8, 1024
 WIDTH, BLOCK, POSITIONS = HEADS * HEAD // GROUPS, (128, 128), 8192
-TOKENS: dict[int, tuple[int, ...]] = {1: (1, 2, 4, 6, 8, 12, 16, 32, 64, 96, 128, 256, 512, 2048, 8192)}  # by TP
-TOKENS |= dict.fromkeys((2, 4, 8), (1, 16, 64))
+# By TP. 17 and 24 show whether `auto` changes over at the right size.
+TOKENS: dict[int, tuple[int, ...]] = {1: (1, 2, 4, 6, 8, 12, 16, 17, 24, 32, 64, 96, 128, 256, 512, 2048, 8192)}
+TOKENS |= dict.fromkeys((2, 4, 8), (1, 8, 16, 17, 24, 32, 64, 512, 8192))
 
 
 def triton(wo_a: Weight, wo_b: Weight) -> Projection:
@@ -74,14 +76,28 @@ def deep_gemm(wo_a: Weight, wo_b: Weight) -> Projection:
     )
 
 
+def auto(wo_a: Weight, wo_b: Weight) -> Projection:
+    """VLLM_DSV4_WO_BACKEND=auto: the adapter's choice, with both kernels on the operands that DeepGEMM has prepared."""
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import deepgemm_post_process_fp8_weight_block
+
+    from forkq_kernels.adapters.vllm.dsv4_wo import prefers_triton
+
+    stock = deep_gemm(wo_a, wo_b)
+    if not gpu_of(wo_a.values.device).is_hopper:
+        return stock
+    first, second = (deepgemm_post_process_fp8_weight_block(*weight, True) for weight in (wo_a, wo_b))
+    ours = triton(Weight(first[0], first[1], BLOCK), Weight(second[0], second[1], BLOCK))
+    return lambda o, positions, cos_sin: (ours if prefers_triton(o) else stock)(o, positions, cos_sin)
+
+
 def random_inputs(tokens: int, tp: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     o = torch.randn(tokens, HEADS, HEAD, device="cuda").bfloat16()[:, : HEADS // tp]
     angles = torch.rand(POSITIONS, ROPE // 2, device="cuda") * 6.28
     return o, torch.randint(POSITIONS, (tokens,), device="cuda"), torch.cat([angles.cos(), angles.sin()], 1)
 
 
-def measure(tp: int, hardware: str) -> float:
-    """Print one table, and return the slowest decode step over the read floor."""
+def measure(tp: int, hardware: str) -> tuple[dict[int, dict[str, float]], float]:
+    """Print one table, and return it with the read floor."""
     rank = GROUPS // tp * RANK
     nbytes = rank * (WIDTH + HIDDEN)
     weights = [
@@ -100,23 +116,33 @@ def measure(tp: int, hardware: str) -> float:
     paths = {name: prepare(name, make) for name, make in (("Triton", triton), ("Unfused torch", unfused))}
     if peer := try_peer("DeepGEMM", partial(prepare, "DeepGEMM", deep_gemm)):
         paths["DeepGEMM"] = peer
+        paths["auto"] = prepare("auto", auto)
     times = {}
     for tokens in TOKENS[tp]:
         inputs, replays = random_inputs(tokens, tp), 15 if tokens <= 512 else 2
-        times[tokens] = [replay_us([partial(f, *inputs) for f in each], replays) for each in paths.values()]
+        times[tokens] = {name: replay_us([partial(f, *inputs) for f in each], replays) for name, each in paths.items()}
     floor = read_floor_us(nbytes)
-    rows: list[list[object]] = [[tokens, *row] for tokens, row in times.items()]
+    rows: list[list[object]] = [[tokens, *row.values()] for tokens, row in times.items()]
     rows.append(["Error", *(f"{errors[name]:.2%}" for name in paths)])
     title = f"TP {tp} without the all-reduce, µs; the read floor is {floor:.1f} ({hardware})"
     print_table(title, ["Tokens", *paths], rows)
-    return max(row[0] for tokens, row in times.items() if tokens <= 16) / floor
+    return times, floor
 
 
 def main() -> None:
     hardware = require_gpu()
-    ratios = {tp: measure(tp, hardware) for tp in TOKENS}
+    tables = {tp: measure(tp, hardware) for tp in TOKENS}
     print()
-    sys.exit(not check_target("TP 1, the worst of 1 to 16 tokens over the read floor", ratios[1], at_most=1.6))
+    times, floor = tables[1]
+    slowest = max(row["Triton"] for tokens, row in times.items() if tokens <= 16)
+    met = [check_target("TP 1, the worst of 1 to 16 tokens over the read floor", slowest / floor, at_most=1.6)]
+    for tp, (times, _) in tables.items():
+        if "auto" in times[1]:
+            lead = min(row["DeepGEMM"] / row["auto"] for row in times.values())
+            met.append(check_target(f"TP {tp}, auto's speed over DeepGEMM at its worst size", lead, at_least=0.97))
+            kept = min(row["Triton"] / row["auto"] for tokens, row in times.items() if tokens <= 16)
+            met.append(check_target(f"TP {tp}, auto's speed over Triton, 1 to 16 tokens", kept, at_least=0.97))
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

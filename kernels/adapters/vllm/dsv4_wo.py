@@ -1,7 +1,6 @@
 """The output projection's back ends, chosen by VLLM_DSV4_WO_BACKEND.
 
-The stock quant method creates the parameters of wo_a and wo_b, so the loaders
-shard them as usual. It is replaced before it can repack them for DeepGEMM.
+The stock quant method creates the parameters of wo_a and wo_b, so the loaders shard them as usual. Then it is replaced.
 """
 
 from collections.abc import Callable
@@ -11,14 +10,22 @@ import torch
 import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.model_executor.kernels.linear.scaled_mm.deep_gemm import DeepGemmFp8BlockScaledMMKernel
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+from vllm.platforms import current_platform
+from vllm.utils.deep_gemm import is_deep_gemm_supported
 
 from ... import block_fp8
+from .fp8_layers import block_fp8_operands, why_not_block_fp8
 
 if TYPE_CHECKING:
     from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 
 logger = init_logger(__name__)
+
+# On an H200 the Triton kernel wins at 16 tokens for every TP size, and DeepGEMM from 32 on. See bench.wo_projection.
+AUTO_MAX_TOKENS = 16
 
 
 def refusal(reason: str) -> ValueError:
@@ -26,22 +33,6 @@ def refusal(reason: str) -> ValueError:
         f"VLLM_DSV4_WO_BACKEND={envs.VLLM_DSV4_WO_BACKEND} cannot be used: {reason}. "
         "Unset it for the stock output projection."
     )
-
-
-def block_fp8_operands(layer: LinearBase) -> tuple[torch.Tensor, torch.Tensor, tuple[int, int]]:
-    name = "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
-    return layer.weight, getattr(layer, name), tuple(layer.weight_block_size)
-
-
-def why_not_block_fp8(layer: LinearBase) -> str | None:
-    if not getattr(layer, "weight_block_size", None):
-        method = type(layer.quant_method).__name__
-        return f"{layer.prefix} has {method}, not FP8 weights with block scales"
-    try:
-        block_fp8.check_weight(*block_fp8_operands(layer))
-    except (AttributeError, ValueError) as error:
-        return f"{layer.prefix} is in another format ({error})"
-    return None
 
 
 class TritonWoMethod(LinearMethodBase):
@@ -65,15 +56,63 @@ class TritonWoMethod(LinearMethodBase):
         return block_fp8.unrotate_matmul(o, positions, cos_sin_cache, *operands)
 
 
-def _use_triton(attention: "DeepseekV4Attention") -> None:
+class AutoWoMethod(Fp8LinearMethod):
+    """Stock's method on Hopper, except for small batches. DeepGEMM's operands suit the Triton kernel too.
+
+    It stays an `Fp8LinearMethod`, by which vLLM finds the layers to warm DeepGEMM up for.
+    """
+
+    def __init__(self, stock: Fp8LinearMethod) -> None:
+        self.__dict__.update(vars(stock))
+        self.triton = TritonWoMethod(stock)
+
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
+        super().process_weights_after_loading(layer)
+        if reason := why_not_block_fp8(layer):
+            raise refusal(f"once prepared for DeepGEMM, {reason}")
+
+    def apply(self, layer: LinearBase, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return self.triton.apply(layer, x, bias) if prefers_triton(x) else super().apply(layer, x, bias)
+
+    def apply_grouped(
+        self, layer: LinearBase, o: torch.Tensor, positions: torch.Tensor, cos_sin_cache: torch.Tensor
+    ) -> torch.Tensor | None:
+        """None leaves the batch to DeepGEMM."""
+        return self.triton.apply_grouped(layer, o, positions, cos_sin_cache) if prefers_triton(o) else None
+
+
+def prefers_triton(x: torch.Tensor) -> bool:
+    """A CUDA graph is captured for one size. A compiled graph serves all sizes, so it gets stock's kernel."""
+    return not torch.compiler.is_compiling() and len(x) <= AUTO_MAX_TOKENS
+
+
+def _auto_method(stock: LinearMethodBase) -> LinearMethodBase:
+    if not is_deep_gemm_supported():
+        return TritonWoMethod(stock)
+    if type(stock) is not Fp8LinearMethod:
+        return stock
+    kernel = getattr(stock.fp8_linear, "fallback", stock.fp8_linear)  # FlashInfer may take DeepGEMM's small batches
+    if not isinstance(kernel, DeepGemmFp8BlockScaledMMKernel):
+        return TritonWoMethod(stock)
+    # On Blackwell DeepGEMM packs the scales in its own way, and no crossover has been measured.
+    return AutoWoMethod(stock) if current_platform.is_device_capability(90) else stock
+
+
+def _replace_methods(attention: "DeepseekV4Attention", choose: Callable[[LinearMethodBase], LinearMethodBase]) -> None:
     wo_a, wo_b = attention.wo_a, attention.wo_b
     # Other formats may bring a grouped product of their own.
     if not hasattr(wo_a.quant_method, "apply_grouped"):
         if reason := why_not_block_fp8(wo_a):
             raise refusal(reason)
-        wo_a.quant_method = TritonWoMethod(wo_a.quant_method)
+        wo_a.quant_method = choose(wo_a.quant_method)
     if why_not_block_fp8(wo_b) is None:
-        wo_b.quant_method = TritonWoMethod(wo_b.quant_method)
+        wo_b.quant_method = choose(wo_b.quant_method)
+
+
+def _describe(method: LinearMethodBase) -> str:
+    if isinstance(method, AutoWoMethod):
+        return f"Triton up to {AUTO_MAX_TOKENS} tokens, and DeepGEMM for more"
+    return "Triton" if isinstance(method, TritonWoMethod) else type(method).__name__
 
 
 def use_wo_backend(attention: "DeepseekV4Attention", vllm_config: VllmConfig, b12x_method: Callable[..., Any]) -> None:
@@ -85,7 +124,11 @@ def use_wo_backend(attention: "DeepseekV4Attention", vllm_config: VllmConfig, b1
     if envs.VLLM_BATCH_INVARIANT:
         raise refusal("its sums depend on the batch size, against VLLM_BATCH_INVARIANT")
     if envs.VLLM_DSV4_WO_BACKEND == "triton":
-        _use_triton(attention)
+        _replace_methods(attention, TritonWoMethod)
+    elif envs.VLLM_DSV4_WO_BACKEND == "auto":
+        _replace_methods(attention, _auto_method)
+        for name in ("wo_a", "wo_b"):
+            logger.info_once("%s uses %s.", name, _describe(getattr(attention, name).quant_method))
     else:
         method = b12x_method(attention, vllm_config)
         attention.wo_a.quant_method = attention.wo_b.quant_method = method

@@ -13,15 +13,17 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.platforms import current_platform
 from vllm.utils.b12x import reuse_packed_weight_storage
 
-from .dsv4_wo import block_fp8_operands, refusal, why_not_block_fp8
+from .dsv4_wo import refusal
+from .fp8_layers import block_fp8_operands, why_not_block_fp8
 
 if TYPE_CHECKING:
     from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 
 BLOCK = 128
-# b12x tunes a plan for its capacity, so decoding gets small ones. Longer batches
-# run in pieces of the last, which bounds the scratch memory.
-CAPACITIES = (16, 256, 2048)
+# Only a plan for an exact token count has b12x's fused wo_b (up to 8 tokens) and its tuned tile for wo_a (also at 16).
+EXACT_TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 16)
+# Other batches take the smallest of these. Longer ones run in pieces of the last, which bounds the scratch memory.
+CAPACITIES = (15, 256, 2048)
 
 
 def _library(package: str) -> ModuleType:
@@ -42,20 +44,20 @@ def _library(package: str) -> ModuleType:
 
 @cache
 def _plans(caps: Any, cos_sin_dtype: torch.dtype, **heads: int) -> tuple[dict[int, Any], torch.Tensor]:
-    """The plans by capacity, and their scratch. All layers share them."""
+    """The plans by their most tokens, in rising order, and their scratch. All layers share them."""
     from b12x.gemm import wo_projection
     from b12x.preparation import PreparedCall, prepare_default
 
     invocation = {
         "operation": "inv_rope",
-        "dynamic_tokens": True,
         "sfb_k_replicated": True,
         "cos_sin_dtype": str(cos_sin_dtype).removeprefix("torch."),
         **heads,
     }
     plans = {}
-    for tokens in CAPACITIES:
-        plan = wo_projection.plan(replace(caps, max_tokens=tokens), invocation=invocation)
+    for tokens in sorted(EXACT_TOKENS + CAPACITIES):
+        dynamic = {"dynamic_tokens": tokens in CAPACITIES}
+        plan = wo_projection.plan(replace(caps, max_tokens=tokens), invocation=invocation | dynamic)
         request = plan.request(name=f"dsv4-wo-{plan.handle}", prepare_call=lambda state: PreparedCall(run=lambda: None))
         prepare_default(request)
         plans[tokens] = plan
@@ -165,7 +167,7 @@ class PlannedB12xMethod(B12xWoMethod):
         out = o.new_empty(len(o), self.sizes["hidden"])
         for start in range(0, len(o), CAPACITIES[-1]):
             piece = slice(start, start + CAPACITIES[-1])
-            plan = self.plans[next(n for n in CAPACITIES if n >= len(out[piece]))]
+            plan = next(plan for tokens, plan in self.plans.items() if tokens >= len(out[piece]))
             binding = self.library.bind_inv_rope(
                 plan,
                 scratch=self.scratch,

@@ -56,7 +56,7 @@ def replace_prepared_kernels(shared, log):
 
     def run_inv_rope(self, binding, stream):
         weights = binding.weights
-        log.append(("run", len(binding.o)))
+        log.append(("run", (len(binding.o), not self.query.dynamic_tokens)))
         operands = [(packed.values, packed.scale_rows) for packed in (weights.wo_a, weights.wo_b)]
         result = emulate(binding.o, binding.positions, binding.cos_sin_cache, *operands, weights.groups)
         return binding.output[:, :, 0].copy_(result)
