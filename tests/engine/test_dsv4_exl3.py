@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.engine import dsv4
+from tests.engine.dsv4_checkpoints import with_drafter
 from tests.engine.exl3_packs import converted, deepseek_v4, deepseek_v4_vision
 
 SERIES = ["vllm/0.35.0", "vllm/0.28.0"]
@@ -29,6 +30,7 @@ def folders(packs, tmp_path_factory):
         other_names = other_names.renamed(rf"(mlp.experts.\d).{old}", rf"\1.{new}_proj")
     return {
         "converted": converted("deepseek-v4").save(root / "converted"),
+        "drafting": with_drafter(converted("deepseek-v4")).save(root / "drafting"),
         "rank0": packs["native"].renamed(r"(\.experts\.\d\.w\d)", r"\1.rank0").save(root / "rank0"),
         "transformers names": other_names.save(root / "names"),
         **{f"vision {head}": deepseek_v4_vision(head).save(root / head) for head in ("exl3", "bf16")},
@@ -156,6 +158,16 @@ def test_routed_and_shared_experts_summed_over_ranks(outcome, packs, inputs, ran
     exact = routed(packs["native"], inputs) + expert(packs["native"], "shared_experts", inputs["x"])
     for rank in outcome[ranks]:
         assert dsv4.relative_error(rank["moe"], exact) < TOLERANCE
+
+
+def test_an_exl3_main_proj_can_be_split(outcome, packs, inputs):
+    exact = inputs["x"].repeat(1, 2).double() @ weight(packs["native"], "mtp.0.main_proj").T
+    for rank in outcome[2]:
+        assert dsv4.relative_error(rank["split main_proj"], exact) < TOLERANCE
+
+
+def test_the_checkpoint_that_drafts_on_a_gpu_fills_its_drafter(outcome):
+    assert sorted(outcome[1][0]["drafting"]) == ["lm_head.weight", "model.embed_tokens.weight"]  # the target's serve
 
 
 def test_the_model_takes_the_checkpoints_bytes(outcome, packs):

@@ -15,8 +15,9 @@ from forkq_kernels import block_fp8
 Product = Callable[[torch.Tensor], torch.Tensor]
 
 K = 15360  # V4.1-Flash: 5120 outputs, so 1280 on each of 4 ranks
-ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 512, 8192)
+ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 512, 8192)
 LAYOUTS = {"32 × 32": (32, 32), "128 × 128": (128, 128), "MXFP8": (1, 32)}
+FLOOR_SHARES = {"32 × 32": 0.9, "128 × 128": 0.8, "MXFP8": 0.8}  # the targets; V4.1 stores the first layout
 
 
 def ours(weight: Weight) -> Product:
@@ -57,7 +58,7 @@ def floor_us(n: int, layout: str) -> float:
 
 
 def measure(n: int, hardware: str) -> dict[int, dict[str, float]]:
-    """Print one table, and return its rows up to 16."""
+    """Print one table, and return it."""
     copies = cold_copies(n * K)
     weights = {name: [random_weight(n, K, block) for _ in range(copies)] for name, block in LAYOUTS.items()}
     products = {name: prepare(ours, each) for name, each in weights.items()}
@@ -72,7 +73,11 @@ def measure(n: int, hardware: str) -> dict[int, dict[str, float]]:
     table: list[list[object]] = [[rows, *row.values()] for rows, row in times.items()]
     table.append(["Read floor", *(floor_us(n, name) if name in LAYOUTS else None for name in products)])
     print_table(f"{n} × {K}, µs ({hardware})", ["Rows", *products], table)
-    return {rows: row for rows, row in times.items() if rows <= 16}
+    return times
+
+
+def up_to(most: int, times: dict[int, dict[str, float]]) -> list[dict[str, float]]:
+    return [row for rows, row in times.items() if rows <= most]
 
 
 def main() -> None:
@@ -82,10 +87,15 @@ def main() -> None:
     print("\nThe worst of 1 to 16 rows:")
     met = []
     for layout in LAYOUTS:
-        lead = min(row[peer] / row[layout] for row in shard.values() for peer in peers)
+        lead = min(row[peer] / row[layout] for row in up_to(16, shard) for peer in peers)
         met.append(check_target(f"1280 × {K}, {layout}, speed over {' and '.join(peers)}", lead, at_least=1.3))
-        share = min(floor_us(5120, layout) / row[layout] for row in whole.values())
-        met.append(check_target(f"5120 × {K}, {layout}, share of the read floor", share, at_least=0.8))
+        share = min(floor_us(5120, layout) / row[layout] for row in up_to(16, whole))
+        met.append(check_target(f"5120 × {K}, {layout}, share of the read floor", share, at_least=FLOOR_SHARES[layout]))
+    print("\nThe worst of 1 to 64 rows:")
+    for n, times in ((1280, shard), (5120, whole)):
+        for layout in LAYOUTS:
+            lead = min(row["cuBLAS bf16"] / row[layout] for row in up_to(64, times))
+            met.append(check_target(f"{n} × {K}, {layout}, speed over cuBLAS bf16", lead, at_least=1))
     sys.exit(not all(met))
 
 

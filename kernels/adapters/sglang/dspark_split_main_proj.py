@@ -18,6 +18,7 @@ from sglang.srt.runtime_context import get_parallel
 from torch import nn
 
 from ... import block_fp8
+from ...block_fp8.split_layer import process_unless_it_repacks, why_no_kernel, why_no_split
 
 logger = logging.getLogger(__name__)
 
@@ -53,15 +54,6 @@ def check_draft(draft_model: nn.Module) -> None:
         raise refusal(f"with {type(draft_model).__name__}, not a DeepSeek-V4 draft")
 
 
-def _same_bytes(now: torch.Tensor | None, before: torch.Tensor) -> bool:
-    return (
-        now is not None
-        and now.dtype == before.dtype
-        and now.is_contiguous()
-        and torch.equal(now.view(torch.uint8), before.view(torch.uint8))
-    )
-
-
 class ThinFp8Method(LinearMethodBase):
     """Block FP8: the Triton kernel for a few rows, the stock method for more."""
 
@@ -72,26 +64,9 @@ class ThinFp8Method(LinearMethodBase):
         self.stock_repacks = False
 
     def process_weights_after_loading(self, layer: ColumnParallelLinear) -> None:
-        """Keep one copy of the shard, in the checkpoint's layout.
-
-        Some back ends shuffle or requantize it, in place and without a trace. Only
-        comparing shows it. Then that is undone, and the stock method is not used.
-        """
-        if self.stock_repacks:
-            return
-        parameters = dict(layer.named_parameters(recurse=False))
-        storage = {name: value.data for name, value in parameters.items()}
-        loaded = {name: data.clone() for name, data in storage.items()}
-        self.stock.process_weights_after_loading(layer)
-        if all(_same_bytes(getattr(layer, n, None), old) for n, old in loaded.items()):
-            return
-        self.stock_repacks = True
-        for name, _ in list(layer.named_parameters(recurse=False)):
-            delattr(layer, name)
-        for name, parameter in parameters.items():
-            parameter.data = storage[name].copy_(loaded[name])
-            layer.register_parameter(name, parameter)
-        logger.info("The FP8 back end repacks main_proj; Triton serves all its batches.")
+        if not (self.stock_repacks or process_unless_it_repacks(layer, self.stock.process_weights_after_loading)):
+            self.stock_repacks = True
+            logger.info("The FP8 back end repacks main_proj; Triton serves all its batches.")
 
     def apply(self, layer: ColumnParallelLinear, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         rows = x.flatten(0, -2)
@@ -113,12 +88,8 @@ class SplitMainProj(ColumnParallelLinear):
         max_rows = envs.SGLANG_DSPARK_SPLIT_MAIN_PROJ_MAX_ROWS.get()
         if max_rows < 0:
             raise refusal(f"with SGLANG_DSPARK_SPLIT_MAIN_PROJ_MAX_ROWS={max_rows}")
-        block_rows = (getattr(quant_config, "weight_block_size", None) or [1])[0]
-        if parallel.tp_size > 1 and output_size % (parallel.tp_size * block_rows):
-            raise refusal(
-                f"with --tp-size {parallel.tp_size}: main_proj's {output_size} outputs "
-                f"do not split into whole blocks of {block_rows}"
-            )
+        if reason := why_no_split(output_size, parallel.tp_size, quant_config):
+            raise refusal(f"with --tp-size {parallel.tp_size}: {reason}")
         super().__init__(
             input_size, output_size, bias=False, gather_output=True, quant_config=quant_config, prefix=prefix
         )
@@ -133,10 +104,4 @@ class SplitMainProj(ColumnParallelLinear):
         method = self.quant_method
         if not (isinstance(method, Fp8LinearMethod) and method.block_quant and method.is_checkpoint_fp8_serialized):
             return "the checkpoint does not hold it as FP8 with block scales"
-        if self.params_dtype != torch.bfloat16:
-            return "the model is not in bfloat16"
-        if torch.version.hip or self.weight.device.type not in ("cuda", "cpu"):
-            return "the Triton kernel is for NVIDIA GPUs"
-        if is_batch_invariant_mode_enabled():
-            return "deterministic inference needs one kernel for all batch sizes"
-        return None
+        return why_no_kernel(self.params_dtype, self.weight.device, is_batch_invariant_mode_enabled())

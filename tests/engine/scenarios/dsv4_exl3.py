@@ -140,6 +140,8 @@ def check(packs, inputs, rank, ranks, init_method):
                 result["projections"]["overlay", f"layers.{index}", "flashmla"] = project(
                     layer.attn, o, positions, rank
                 )
+            with mock.patch.dict(os.environ, VLLM_DSPARK_SPLIT_MAIN_PROJ="1"):
+                result["split main_proj"] = network(packs["native"], ranks, "dspark")[0].model.main_proj(x.repeat(1, 2))
             loaded("overlay", "target")
             loaded("overlay", "mtp")
         if ranks == 1:
@@ -154,6 +156,8 @@ def check(packs, inputs, rank, ranks, init_method):
                 for name in packs
                 if name.startswith("vision")
             ]
+            drafter, _ = network(packs["drafting"] / "twin", 1, "dspark")
+            result["drafting"] = compare(drafter, drafter)["unloaded"]
             result["fp8"] = describe(packs["fp8"])
     return result
 
