@@ -26,6 +26,8 @@ class LaunchConfig(NamedTuple):
     split_k: int = 1  # programs that share a tile's steps; the next kernel adds their partial sums
     fragment_width: int = 4  # see trellis.operand_order
     split_halves: bool = False  # see trellis.decode_strips
+    integer: bool = False  # multiply mul1's hashes without decoding them; see integer_gemm
+    pdl: bool = False  # start while the previous kernel runs, which may spread the programs unevenly over the GPU
 
     def settings(self) -> dict[str, object]:
         """The fields that are not at their defaults."""

@@ -48,9 +48,15 @@ def _product(x: Tensor, weight: Packed, member: int, expert: int = 0) -> Tensor:
     return torch.cat([x.float() @ reconstruct(part, suh, scales, codebook).T for part, scales in parts], 1)
 
 
-def _variations(config: LaunchConfig, weight: Shape, rows: int) -> Iterator[LaunchConfig]:
+def _variations(config: LaunchConfig, weight: Shape, rows: int, gpu: Gpu) -> Iterator[LaunchConfig]:
     splits = [count for count in SPLITS if count * config.block_k <= weight.inputs]
-    yield from steps(config, split_k=splits, block_n=(32, 64, 128), num_warps=(2, 4, 8), num_stages=(2, 3, 4, 5))
+    yield from steps(config, split_k=splits)
+    if gpu.has_pdl:
+        yield config._replace(pdl=not config.pdl)
+    if config.integer:
+        yield from steps(config, num_warps=(1, 2, 4, 8, 16), block_n=(32, 64, 128), block_m=(4, 8))
+        return
+    yield from steps(config, block_n=(32, 64, 128), num_warps=(2, 4, 8), num_stages=(2, 3, 4, 5))
     yield from steps(config, block_m=powers_of_two(8, max(8, min(rows, 256))), fragment_width=(2, 4))
     yield from steps(config, block_k=[size for size in (64, 128) if size * config.split_k <= weight.inputs])
     if all(codebook != "mul1" for _, _, codebook in weight.runs):
@@ -98,10 +104,12 @@ class Dense(Layer):
 
     def starts(self, rows: int, gpu: Gpu) -> list[Plan]:
         plans = [heuristics.linear_plan(self.shape, rows, gpu), (heuristics.gemm_config(self.shape, rows, gpu),)]
+        if integer := heuristics.integer_config(self.shape, rows, gpu):
+            plans.append((integer,))
         return [*plans, ()] if rows >= 64 else plans
 
     def variations(self, config: LaunchConfig, rows: int, gpu: Gpu, product: int) -> Iterator[LaunchConfig]:
-        return _variations(config, self.shape, rows)
+        return _variations(config, self.shape, rows, gpu)
 
 
 class Experts(Layer):
@@ -180,10 +188,13 @@ class Experts(Layer):
         return [partial(self.run, copies[turn % len(copies)], self.inputs(rows, device)) for turn in turns]
 
     def starts(self, rows: int, gpu: Gpu) -> list[Plan]:
-        return [heuristics.experts_plan(*self.shapes, rows, self.top_k, self.count, gpu)]
+        default = heuristics.experts_plan(*self.shapes, rows, self.top_k, self.count, gpu)
+        each, chosen = heuristics.expected_load(rows * self.top_k, self.held, self.count)
+        first, second = (heuristics.integer_config(shape, each, gpu, chosen) for shape in self.shapes)
+        return [default, (first, second)] if first and second else [default]
 
     def variations(self, config: LaunchConfig, rows: int, gpu: Gpu, product: int) -> Iterator[LaunchConfig]:
-        return _variations(config, self.shapes[product], rows)
+        return _variations(config, self.shapes[product], rows, gpu)
 
     def neighbours(self, plan: Plan, rows: int, gpu: Gpu) -> list[Plan]:
         """The rows are cut into blocks once, so ``block_m`` changes in both products together."""

@@ -23,7 +23,7 @@ def describe(plan: Plan) -> str:
 
 def kernel_of(plan: Plan) -> tuple[object, ...]:
     """Plans for different kernels are not each other's neighbours, so each kernel gets a descent of its own."""
-    return tuple(config.tma for config in plan)
+    return tuple((config.tma, config.integer) for config in plan)
 
 
 class Search:
@@ -43,8 +43,13 @@ class Search:
         self.turn = 0
 
     def suggest(self, plans: Iterable[Plan | None]) -> None:
-        """Try these next, such as the winner of a smaller batch."""
+        """Try these next."""
         self.starts[1:1] = [plan for plan in plans if plan is not None]
+
+    def learn_from(self, smaller: "Search") -> None:
+        """What led for a smaller batch is compiled already, and often leads here too."""
+        kernels = {*map(kernel_of, self.starts), kernel_of(smaller.winner)}
+        self.suggest(plan for kernel, plan in smaller.leaders.items() if kernel in kernels and plan != smaller.default)
 
     @property
     def done(self) -> bool:

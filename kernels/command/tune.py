@@ -69,7 +69,7 @@ class _Run:
             reported = len(search.wrong)
             try:
                 if previous and previous.layer is layer:
-                    search.suggest(plan for plan in previous.leaders.values() if plan != previous.default)
+                    search.learn_from(previous)
                 else:
                     copies.clear()
                     copies += self.machine.cold_weights(layer)

@@ -13,9 +13,8 @@ from .gemm import multiply
 from .heuristics import experts_plan
 from .linear import checked, linear_reference
 from .packed import Packed
-from .rotations import hadamard, rotate_in, rows_per_program, sum_splits
+from .rotations import hadamard, new_operand, rotate_in, rows_per_program, store_operand, sum_splits
 from .routing import pairs_per_step, route
-from .trellis import operand_order
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")  # the last is gpt-oss's: gate · sigmoid(1.702 gate) · (up + 1)
 MAX_PAIRS = 16384  # (token, expert) pairs at a time: 512 MiB of scratch for DeepSeek-V4-Flash on one GPU
@@ -65,8 +64,7 @@ def _activate(
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
     else:
         gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-    rotated = hadamard(gate * up * down_scale).to(tl.float16)
-    tl.store(out + row * width + column, operand_order(rotated, FRAGMENT_WIDTH), mask=valid)
+    store_operand(out, row, width, hadamard(gate * up * down_scale), valid, FRAGMENT_WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -165,8 +163,8 @@ def fused_experts(
     first, second = experts_plan(gate_up.shape, down.shape, tokens, top_k, all_experts or count, gpu)
     step, combine_warps, _ = size_settings(tokens, top_k)
     routes = route(experts, count, first.block_m)
-    partials = multiply(rotate_in(checked(x, gate_up), gate_up, first.fragment_width, experts), gate_up, first, routes)
-    hidden = x.new_empty(1, pairs, inner, dtype=torch.float16)
+    partials = multiply(rotate_in(checked(x, gate_up), gate_up, first, experts), gate_up, first, routes)
+    hidden = new_operand(x, 1, pairs, inner, second)
     launch(
         _activate,
         (-(-pairs // step), inner // BLOCK, 1),

@@ -11,8 +11,9 @@ from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from ..launch_config import LaunchConfig
 from ..launcher import launch
 from .format import TILE
+from .integer_gemm import integer_gemm
 from .packed import Packed
-from .trellis import decode_strips, strip_offsets
+from .trellis import decode_strips, member_of, strip_offsets
 
 
 class Routes(NamedTuple):
@@ -20,14 +21,6 @@ class Routes(NamedTuple):
 
     order: Tensor  # int32 [rows]
     blocks: Tensor  # int32 [blocks, 4]: expert, first index into ``order``, row count (0 if unused), padding
-
-
-@triton.jit
-def member_of(column: tl.tensor, starts: tl.tuple) -> tl.tensor:
-    member = column * 0
-    for index in tl.static_range(1, len(starts)):
-        member += (column >= starts[index]).to(tl.int32)
-    return member
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -98,21 +91,28 @@ def _trellis_gemm(
 
 def multiply(x: Tensor, weight: Packed, config: LaunchConfig, routes: Routes | None = None) -> Tensor:
     """Partial sums [split_k, rows, N] of ``x Q``, from the result of ``rotate_in``."""
-    (_, rows, inputs), outputs = x.shape, weight.outputs
+    rows, inputs, outputs = x.shape[1], weight.inputs, weight.outputs
     partials = x.new_empty(config.split_k, rows, outputs, dtype=torch.float32)
     order, blocks = routes or (None, None)
     row_blocks = -(-rows // config.block_m) if blocks is None else blocks.shape[0]
-    settings = *config[:3], config.fragment_width, gpu_of(x.device).has_ptx, config.split_halves
-    # No launch_pdl here: while the previous kernel still runs, the GPU may spread these programs unevenly.
+    has_ptx = gpu_of(x.device).has_ptx
     for run in weight.runs:
         _, _, tiles, width = run.trellis.shape
+        settings: tuple[object, ...]
+        if config.integer:
+            if run.trellis.data_ptr() % 16:
+                raise ValueError("the trellis must start at a multiple of 16 bytes")
+            settings = width // TILE, config.block_m, config.block_n, config.num_warps
+        else:
+            settings = width, run.codebook, *config[:3], config.fragment_width, has_ptx, config.split_halves
         launch(
-            _trellis_gemm,
+            integer_gemm if config.integer else _trellis_gemm,
             (tiles * TILE // config.block_n, config.split_k, row_blocks),
             (x, run.trellis, run.places, order, blocks, partials),
             (rows,),
-            (inputs, outputs, run.column, tiles * TILE, weight.starts, width, run.codebook, *settings),
+            (inputs, outputs, run.column, tiles * TILE, weight.starts, *settings),
             num_warps=config.num_warps,
             num_stages=config.num_stages,
+            launch_pdl=config.pdl,
         )
     return partials

@@ -6,7 +6,7 @@ import triton
 
 from ..device import Gpu
 from ..launch_config import LaunchConfig, Plan
-from .format import TILE
+from .format import BLOCK, TILE
 from .packed import Shape
 
 BLOCK_K = 64  # 128 was no faster
@@ -40,10 +40,23 @@ def experts_plan(gate_up: Shape, down: Shape, tokens: int, top_k: int, all_exper
     """The configurations of both products. They have the same ``block_m``."""
     if tuned := gpu.table.find(experts_name(gate_up, down, top_k, all_experts), tokens):
         return tuned
-    pairs = tokens * top_k
-    rows = triton.cdiv(4 * pairs, 3 * all_experts)  # a third above the mean, so that most experts fit one block
-    chosen = triton.cdiv(min(pairs, all_experts) * down.experts, all_experts)
+    rows, chosen = expected_load(tokens * top_k, down.experts, all_experts)
     return gemm_config(gate_up, rows, gpu, chosen), gemm_config(down, rows, gpu, chosen)
+
+
+def expected_load(pairs: int, held: int, all_experts: int) -> tuple[int, int]:
+    """Rows for an expert, a third above the mean so that most fit one block; and how many of those held get any."""
+    return triton.cdiv(4 * pairs, 3 * all_experts), triton.cdiv(min(pairs, all_experts) * held, all_experts)
+
+
+def integer_config(weight: Shape, rows: int, gpu: Gpu, experts: int = 1) -> LaunchConfig | None:
+    """Where ``tune`` starts with ``integer_gemm``, if that suits. It has not been timed, so it is never the default."""
+    if rows > 8 or any(codebook != "mul1" or width % TILE for _, width, codebook in weight.runs):
+        return None
+    block_n, warps = 64, 4
+    splits = 4 * gpu.multiprocessors // (experts * weight.outputs // block_n)  # the registers hold four programs
+    splits = max(1, min(splits, weight.inputs // (BLOCK * warps)))
+    return LaunchConfig(4 if rows <= 4 else 8, block_n, BLOCK, warps, num_stages=1, split_k=splits, integer=True)
 
 
 def max_fused_rows(gpu: Gpu) -> int:

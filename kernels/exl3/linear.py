@@ -56,7 +56,7 @@ def fused_linear(
     x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, config: LaunchConfig | None = None
 ) -> None:
     config = config or gemm_config(weight.shape, len(x), gpu_of(x.device))
-    rotate_out(multiply(rotate_in(x, weight, config.fragment_width), weight, config), weight, bias, out)
+    rotate_out(multiply(rotate_in(x, weight, config), weight, config), weight, bias, out)
 
 
 def dequantized_linear(

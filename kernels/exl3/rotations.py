@@ -6,9 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launch_config import LaunchConfig
 from ..launcher import launch
 from .format import BLOCK
 from .packed import Packed
+from .planes import RECORD_WORDS, store_records
 from .trellis import operand_order
 
 
@@ -28,6 +30,18 @@ def sum_splits(partials: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: 
     for split in tl.static_range(1, SPLITS):
         total += tl.load(partials + split * stride, mask=mask, other=0)
     return total
+
+
+@triton.jit
+def store_operand(
+    out: tl.tensor, row: tl.tensor, inputs: tl.tensor, x: tl.tensor, valid: tl.tensor, FRAGMENT_WIDTH: tl.constexpr
+) -> None:
+    """Write fp32 [rows, 128] as block ``program_id(1)`` of these rows of a tensor from ``new_operand``."""
+    if out.dtype.element_ty == tl.int32:
+        store_records(out + (row * (inputs // 128) + tl.program_id(1)) * RECORD_WORDS, x, valid)
+    else:
+        column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+        tl.store(out + row * inputs + column, operand_order(x.to(tl.float16), FRAGMENT_WIDTH), mask=valid)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -59,8 +73,7 @@ def _rotate_in(
         valid = expert >= 0
         scale = tl.load(suh + expert * tl.num_programs(2) * inputs, mask=valid, other=0)
     value = tl.load(x + row // TOP_K * row_stride + member * member_stride + column, valid & (column < width), other=0)
-    rotated = hadamard(value.to(tl.float32) * scale).to(tl.float16)
-    tl.store(out + (member * rows + row) * inputs + column, operand_order(rotated, FRAGMENT_WIDTH), mask=valid)
+    store_operand(out, member * rows + row, inputs, hadamard(value.to(tl.float32) * scale), valid, FRAGMENT_WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -91,8 +104,15 @@ def rows_per_program(rows: int) -> int:
     return 4 if rows <= 64 else 16
 
 
-def rotate_in(x: Tensor, weight: Packed, fragment_width: int, experts: Tensor | None = None) -> Tensor:
-    """``(x·suh) H`` for every member: fp16 [members, rows, K] in operand order.
+def new_operand(like: Tensor, members: int, rows: int, inputs: int, config: LaunchConfig) -> Tensor:
+    """Room for rotated activations: fp16 in operand order, or the records of ``planes``."""
+    if config.integer:
+        return like.new_empty(members, rows, inputs // BLOCK * RECORD_WORDS.value, dtype=torch.int32)
+    return like.new_empty(members, rows, inputs, dtype=torch.float16)
+
+
+def rotate_in(x: Tensor, weight: Packed, config: LaunchConfig, experts: Tensor | None = None) -> Tensor:
+    """``(x·suh) H`` for every member, as the product with this configuration takes it.
 
     ``x`` is [tokens, width] or [tokens, members, width]. With ``experts`` [tokens, top k] there is a row for each of
     its entries.
@@ -100,14 +120,14 @@ def rotate_in(x: Tensor, weight: Packed, fragment_width: int, experts: Tensor | 
     top_k = 1 if experts is None else experts.shape[1]
     shape, strides = x.shape, x.stride()
     rows, members, inputs = shape[0] * top_k, len(weight.starts), weight.inputs
-    out = x.new_empty(members, rows, inputs, dtype=torch.float16)
+    out = new_operand(x, members, rows, inputs, config)
     step = rows_per_program(rows)
     launch(
         _rotate_in,
         (-(-rows // step), inputs // BLOCK, members),
         (x, weight.suh, experts, out),
         (rows,),
-        (shape[-1], inputs, strides[0], strides[1] if len(shape) == 3 else 0, top_k, step, fragment_width),
+        (shape[-1], inputs, strides[0], strides[1] if len(shape) == 3 else 0, top_k, step, config.fragment_width),
         launch_pdl=gpu_of(x.device).has_pdl,
     )
     return out

@@ -19,6 +19,14 @@ def operand_order(x: tl.tensor, FRAGMENT_WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def member_of(column: tl.tensor, starts: tl.tuple) -> tl.tensor:
+    member = column * 0
+    for index in tl.static_range(1, len(starts)):
+        member += (column >= starts[index]).to(tl.int32)
+    return member
+
+
+@triton.jit
 def strip_offsets(tile_columns: tl.tensor, WIDTH: tl.constexpr, N: tl.constexpr, K: tl.constexpr) -> tl.tensor:
     """For each strip of N outputs and K inputs, the word at which its tile starts. A tile is WIDTH int16 long.
 
