@@ -40,7 +40,7 @@ def _lines(machine: Machine, layer: Layer, batches: Sequence[int]) -> list[list[
             if not (error := layer.error(copies[0], rows, machine.device, mode)) <= TOLERANCE:
                 raise ArithmeticError(f"the result for {rows} rows is off by {error:.4f}")
             ours, peer = machine.microseconds(layer.calls(copies, rows, machine.device, mode)), peers[rows]
-            floor = machine.read_floor_us(layer.bytes_read(rows))
+            floor = machine.read_floor_us(layer.bytes_read(rows, mode))
             tuned = "no" if machine.gpu.table.find(layer.name, layer.size_for(rows)) is None else "yes"
             label, gain = f"{layer.name} {mode}".strip(), peer and f"{peer / ours:.2f}×"
             lines.append([label, rows, tuned, ours, peer, gain, floor, f"{floor / ours:.0%}"])

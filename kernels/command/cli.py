@@ -80,6 +80,7 @@ def main(arguments: Sequence[str] | None = None, machine: Machine | None = None)
 
 @torch.no_grad()
 def _run(options: argparse.Namespace, machine: Machine) -> bool:
+    torch.manual_seed(0)  # so that a failure can be repeated
     tuned = [name for name, _ in machine.gpu.table.entries]
     if options.untuned:
         machine = replace(machine, gpu=machine.gpu._replace(table=tuning.Table()))

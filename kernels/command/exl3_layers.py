@@ -175,7 +175,7 @@ class Experts(Layer):
         """How many of the experts held get a token, on average."""
         return self.held * (1 - (1 - self.top_k / self.count) ** rows)
 
-    def bytes_read(self, rows: int) -> int:
+    def bytes_read(self, rows: int, mode: str = "") -> int:
         return round(self.nbytes * self._chosen(rows) / self.held)
 
     def products(self, rows: int) -> list[tuple[int, int, int, int]]:

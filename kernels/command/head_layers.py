@@ -14,8 +14,11 @@ from .layer import REFERENCE_ELEMENTS, Inputs, Layer, activations, powers_of_two
 
 Weights = tuple[Int8Head, Tensor, QuantizedHead]  # with what it was quantized from, and the shortlist's head
 
+WEIGHT_SIZE = 0.02
 # A recomputed logit is the unquantized one, but for the order of an fp32 sum. int8 is off by about 0.002.
 EXACT_TOLERANCE = 1e-4
+# What int8 loses is about 0.009 of a typical logit.
+INT8_TOLERANCE = 0.03
 # How many of the largest logits must have been recomputed.
 CHECKED_LOGITS = {"exact": int8_head.EXACT_TOP_K, "shortlist": 5}
 
@@ -25,7 +28,7 @@ class Head(Layer):
     pattern = r"head:(?P<hidden>[1-9]\d*)x(?P<vocabulary>[1-9]\d*)"
     sizes = powers_of_two(4, 128)
     checked_rows = (1, 13, 50, 150)
-    modes = ("", *CHECKED_LOGITS)
+    modes = tuple(mode if int8_head.keeps_weight(mode) else "" for mode in int8_head.MODES)
 
     def __init__(self, hidden: str, vocabulary: str) -> None:
         self.hidden, self.vocabulary = int(hidden), int(vocabulary)
@@ -34,7 +37,7 @@ class Head(Layer):
         self.name, self.nbytes = heuristics.layer_name(self.hidden, self.vocabulary), self.hidden * self.vocabulary
 
     def weights(self, device: str) -> Weights:
-        weight = activations(self.vocabulary, self.hidden, device=device).mul_(0.02)
+        weight = activations(self.vocabulary, self.hidden, device=device).mul_(WEIGHT_SIZE)
         return int8_head.quantize(weight), weight, int8_head.quantize_for("shortlist", weight)
 
     def inputs(self, rows: int, device: str) -> Inputs:
@@ -59,12 +62,15 @@ class Head(Layer):
 
     def error(self, weights: Weights, rows: int, device: str, mode: str = "") -> float:
         """In the other modes each logit is the quantized or the unquantized one, and the largest are unquantized."""
-        if not mode:
-            return super().error(weights, rows, device)
         inputs = self.inputs(rows, device)
+        precise = self._logits(inputs[0], weights[1])
+        if not mode:  # on a CPU the reference is what runs, so hold it to the unquantized product too
+            result = self.run(weights, inputs)
+            typical = inputs[0].float().norm() * WEIGHT_SIZE * self.vocabulary**0.5
+            near = (result - precise).norm() <= INT8_TOLERANCE * typical
+            return worst_row(result, self.expected(weights, inputs)) if near else torch.inf
         result = self.run(weights, inputs, mode, torch.float32)
         quantized = reference.approximate(inputs[0], weights[2] if mode == "shortlist" else weights[0], None)
-        precise = self._logits(inputs[0], weights[1])
         largest, token = result.topk(min(CHECKED_LOGITS[mode], self.vocabulary))
         best = precise.topk(token.shape[1]).values
         if not max(worst_row(largest, best), worst_row(precise.gather(1, token), best)) <= EXACT_TOLERANCE:
@@ -73,6 +79,11 @@ class Head(Layer):
 
     def size_for(self, rows: int) -> int:
         return heuristics.size_for(rows)
+
+    def bytes_read(self, rows: int, mode: str = "") -> int:
+        if mode and rows > int8_head.EXACT_MAX_TOKENS:  # the unquantized weight serves
+            return 2 * self.nbytes
+        return self.nbytes // 2 if mode == "shortlist" else self.nbytes
 
     def products(self, rows: int) -> list[tuple[int, int, int, int]]:
         return [(1, rows, self.hidden, self.vocabulary)]

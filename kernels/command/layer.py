@@ -69,7 +69,7 @@ class Layer(ABC):
         """The size class whose entry serves this batch."""
         return size_class(rows)
 
-    def bytes_read(self, rows: int) -> int:
+    def bytes_read(self, rows: int, mode: str = "") -> int:
         return self.nbytes
 
     def error(self, weights: Any, rows: int, device: str, mode: str = "") -> float:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 
-from forkq_kernels import tuning
+from forkq_kernels import int8_head, tuning
 from forkq_kernels.command import catalog, exl3_layers
 from forkq_kernels.command.catalog import layer_named
 from forkq_kernels.command.cli import main
@@ -94,7 +94,7 @@ def test_a_stale_winner_gives_way_to_the_default(tmp_path):
 
 
 def spoil(monkeypatch, when):
-    """Make the product lose one output, under the configurations that ``when`` picks."""
+    """Make the product lose four outputs of its last row, under the configurations that ``when`` picks."""
     multiply = linear_module.multiply
 
     def spoiled(x, weight, config):
@@ -131,6 +131,14 @@ def test_a_kernel_that_raises_fails_the_check_without_a_traceback(monkeypatch, c
     monkeypatch.setattr(exl3_layers, "random_packed", lambda *_, **__: 1 / 0)
     assert main(["check", DENSE], Clock(valley).machine()) == 1
     assert "ZeroDivisionError: division by zero" in capsys.readouterr().out
+
+
+def test_each_mode_of_the_head_is_held_to_the_unquantized_weight(monkeypatch, capsys):
+    """The kernels and their references agree here, but on the logits of another weight."""
+    fill = int8_head.QuantizedHead.fill
+    monkeypatch.setattr(int8_head.QuantizedHead, "fill", lambda head, weight: fill(head, weight.flip(0)))
+    assert main(["check", "head:64x2000", "--rows", "2"], Clock(valley).machine()) == 1
+    assert capsys.readouterr().out.count("FAILED") == len(int8_head.MODES)
 
 
 def test_one_bad_row_or_a_nan_is_a_mismatch():
