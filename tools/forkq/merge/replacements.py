@@ -69,6 +69,10 @@ def replace(plan: Plan, op: Replace) -> None:
             raise Superseded("upstream seems to have taken the patch's change in its own form")
         raise Clash("upstream changed the code that the patch replaces")
     _removed_by_both(plan, op, gone)
+    beside = {*op.block.children[max(op.index - 1, 0) : op.index + len(op.old) + 1]} - {*op.old}
+    twin = not op.new and any(item.means(other) for item in beside for other in op.old)
+    if twin and not is_untouched(op.block, plan.target(op.block)):
+        plan.now.doubts.append("the patch removes one of two equal statements, in a block that upstream changed")
     places = [plan.target(item) for item, found in targets.items() if found]
     for item, found in targets.items():
         if item.is_imports and not (found and found.means(item)):
