@@ -18,6 +18,7 @@ from forkq.merge.files import carry_edit
 from forkq.merge.release import Release
 
 PATH = "demo/core.py"
+UNRELATED = "unrelated = 0"
 WORDS = ["scale", "bias", "mask", "cache", "rank", "block", "shard", "token", "slot", "layer", "head", "group"]
 
 
@@ -32,6 +33,7 @@ class Node:
     blocks: list[list["Node"]] = field(default_factory=list)
     comment: str = ""
     exploded: bool = False
+    moved: bool = False
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -148,6 +150,7 @@ class Generator:
 
         def move(tree: Node) -> None:
             block, index = tree.place(id)
+            block[index].moved = True
             block.insert(max(index - 2, 0) if before else min(index + 2, len(block) - 2), take(tree))
 
         def invert(tree: Node) -> None:
@@ -200,7 +203,7 @@ def versions(seed: int) -> tuple[Node, Node, Node, Node] | None:
     mine, upstream = clone(base), clone(base)
     ours[0](mine)
     theirs[0](upstream)
-    if mine.text() == upstream.text():  # each side deleted one of two twins, which is one edit as text
+    if upstream.text() in (base.text(), mine.text()):  # twins were swapped, or each side deleted one: no text shows it
         return None
     right = clone(upstream)
     try:
@@ -228,23 +231,53 @@ def program(text: str) -> object:
     return ast.dump(tree), sorted(line.partition("#")[2] for line in text.splitlines() if "#" in line)
 
 
+def commute(a: Node, b: Node) -> bool:
+    """Every statement reads `x`. Those that only set an attribute of their own leave it alone."""
+    only_attributes = (node.head.removeprefix("not ").startswith("self.") for node in (*a.walk(), *b.walk()))
+    return UNRELATED in (a.head, b.head) or all(only_attributes)
+
+
+def right_texts(base: Node, mine: Node, right: Node) -> Iterator[str]:
+    """*right*, and the same with the patch's new statement at the other places that mean the same.
+
+    No text shows which neighbour a new statement belongs to. It only has to stay on its side of each statement that it
+    does not commute with: the side that it has in the patch, or for one of upstream's own, the side in *right*.
+    """
+    yield right.text()
+    known = {node.id for node in base.walk()}
+    for new in (node for node in mine.walk() if node.kind == "call" and node.id not in known):
+        tree, above = clone(right), {}
+        for block, index in (right.place(new.id), mine.place(new.id)):
+            above |= {node.id: i < index for i, node in enumerate(block)}
+        block, index = tree.place(new.id)
+        others = block[:index] + block[index + 1 :]
+        for index in range(len(block)):
+            if all(commute(new, node) or above[node.id] == (i < index) for i, node in enumerate(others)):
+                block[:] = [*others[:index], new, *others[index:]]
+                yield tree.text()
+
+
+def is_right(result: str, base: Node, mine: Node, right: Node) -> bool:
+    return any(result == text or program(result) == program(text) for text in right_texts(base, mine, right))
+
+
 def judge(seed: int) -> str | None:
     """`carried`, `stopped` or `wrong`; `unstable` if a line that has to do with nothing turns a stop into a pass."""
     if not (trees := versions(seed)):
         return None
-    base, mine, theirs, right = (tree.text() for tree in trees)
-    if (result := merged(base, mine, theirs)) is not None:
-        return "carried" if result == right or program(result) == program(right) else "wrong"
-    everywhere = set.intersection(*({n.id for n in tree.walk() if n.kind == "call"} for tree in trees))
-    changed = {node.id for node in trees[0].walk() if node.kind == "def" and trees[1].get(node.id) != node}
-    near = [n.id for id in sorted(changed) for n in trees[0].get(id).walk() if n.id in everywhere]
+    base, mine, theirs, right = trees
+    if (result := merged(base.text(), mine.text(), theirs.text())) is not None:
+        return "carried" if is_right(result, base, mine, right) else "wrong"
+    everywhere = set.intersection(*({n.id for n in tree.walk() if n.kind == "call" and not n.moved} for tree in trees))
+    changed = {node.id for node in base.walk() if node.kind == "def" and mine.get(node.id) != node}
+    near = [n.id for id in sorted(changed) for n in base.get(id).walk() if n.id in everywhere]
     for id in random.Random(seed).sample(near, min(len(near), 1)):
         for tree in trees:
             block, index = tree.place(id)
-            block.insert(index + seed % 2, Node(0, "line", "unrelated = 0"))
-        if (result := merged(*(tree.text() for tree in trees[:3]))) is not None:
+            block.insert(index + seed % 2, Node(0, "line", UNRELATED))
+        if (result := merged(base.text(), mine.text(), theirs.text())) is not None:
             twins = (len({n.text() for n in b}) < len(b) for t in trees for node in t.walk() for b in node.blocks)
-            return "wrong" if program(result) != program(trees[3].text()) else "stopped" if any(twins) else "unstable"
+            return "wrong" if not is_right(result, base, mine, right) else "stopped" if any(twins) else "unstable"
     return "stopped"
 
 
