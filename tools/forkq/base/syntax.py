@@ -1,24 +1,29 @@
 """Reading Python without running it: parsing, scopes, and the function that a line lies in."""
 
 import ast
+import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from forkq.base.tree import File
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
+_Node = TypeVar("_Node", bound=ast.AST)
 
 _CACHED_LINES = 30_000  # a syntax tree takes one to three kilobytes for each line
 _trees: dict[bytes, tuple[ast.Module | None, int]] = {}  # with its number of lines; the last one used comes last
+_in_use: WeakValueDictionary[bytes, ast.Module] = WeakValueDictionary()  # also those that only a caller still holds
 
 
 def parse(source: bytes) -> ast.Module | None:
     """The syntax tree, which callers share and must not change; None if *source* is not Python."""
     if not (entry := _trees.pop(source, None)):
-        entry = _parse(source), source.count(b"\n") + 1
+        entry = _in_use.get(source) or _parse(source), source.count(b"\n") + 1
         spare = _CACHED_LINES - entry[1] - sum(lines for _, lines in _trees.values())
         while spare < 0 and _trees:
             spare += _trees.pop(next(iter(_trees)))[1]
@@ -29,7 +34,7 @@ def parse(source: bytes) -> ast.Module | None:
 def _parse(source: bytes) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
+            return _in_use.setdefault(source, ast.parse(source))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
@@ -111,6 +116,21 @@ def definitions(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[
             yield prefix + statement.name, statement
             if isinstance(statement, ast.ClassDef):
                 yield from definitions(statement, f"{prefix}{statement.name}.")
+
+
+@lru_cache(maxsize=1024)
+def interface(source: bytes) -> dict[str, Definition]:
+    """The ``definitions`` of *source* without the functions' bodies, which makes them small enough to keep."""
+    module = parse(source)
+    return dict(definitions(_without_bodies(module))) if module else {}
+
+
+def _without_bodies(node: _Node) -> _Node:
+    if not isinstance(node, ast.Module | Definition):
+        return node
+    stripped = copy.copy(node)
+    stripped.body = [] if isinstance(node, Function) else list(map(_without_bodies, node.body))
+    return stripped
 
 
 @lru_cache(maxsize=16)

@@ -59,8 +59,9 @@ def changed_calls(
 
 def _reordered(edit: Edit) -> Iterator[str]:
     """The functions and classes whose old calls may not do any more."""
-    modules = [syntax.parse(file.data) if file else None for file in (edit.before, edit.after)]
-    before, after = (dict(syntax.definitions(module)) if module else {} for module in modules)
+    if not (edit.before and edit.after):
+        return
+    before, after = syntax.interface(edit.before.data), syntax.interface(edit.after.data)
     for name in before.keys() & after.keys():
         old, new = _positional(before[name]), _positional(after[name])
         if (

@@ -73,7 +73,7 @@ class Judge:
         self, stack: Stack, modules: Modules, open_: Sequence[Carried]
     ) -> tuple[list[Finding], list[Finding]]:
         """The new ones, and those that the old series had, without what only follows from *open_* conflicts."""
-        findings = examine(stack, self.kernels, types=True)
+        findings = examine(stack, self.kernels, types=True, modules=modules)
         if not self.certain_only:
             edits = stack.edits() + _adapters(stack, modules)
             seen = {(finding.subject, finding.path, finding.line) for finding in findings}

@@ -34,15 +34,23 @@ def problems_of(stack: Stack, kernels: Tree, *, types: bool = False) -> list[Pro
     return explain(findings, stack, modules_of(stack, kernels))
 
 
-def examine(stack: Stack, kernels: Tree, only: Container[str] | None = None, *, types: bool = False) -> list[Finding]:
+def examine(
+    stack: Stack,
+    kernels: Tree,
+    only: Container[str] | None = None,
+    *,
+    types: bool = False,
+    modules: Modules | None = None,
+) -> list[Finding]:
     """What is unsound in *stack* with *kernels* in it, or in *only* some files. A damaged file is not judged.
 
     A file of the kernels that no patch reaches may be written for another engine or release. It is held only
     against the other kernels. With *types*, the type checker runs too, and findings that are not certain are included.
+    A caller that has the stack's *modules* passes them, so that each file is read once.
     """
     upstream, skip = stack.upstream, stack.damaged
     before = Modules(upstream.tree, upstream.pin.source_prefix, built=upstream.built)
-    after = modules_of(stack, kernels)
+    after = modules or modules_of(stack, kernels)
     changes = stack.tree.changes | upstream.carrying(kernels)
     edits = [e for e in edits_between(upstream.tree, changes) if e.path.endswith(".py") and e.path not in skip]
     edits = [edit for edit in edits if only is None or edit.path in only]
@@ -123,7 +131,7 @@ def _lines_to_check(
         gone = "".join(line for change in changes for line in old[change.a0 : change.a1])
         names = set(re.findall(r"^(?:(?:async def|def|class) )?(\w+) *[(:=]", gone, re.MULTILINE))
         removed += ((stem, name) for name in names - modules.bindings(edit.path).keys())
-        module = syntax.parse(edit.after.data) if edit.before else None
+        module = modules.parsed(edit.path) if edit.before else None
         known = "".join(old)
         for name, node in syntax.definitions(module) if module else ():
             if isinstance(node, syntax.Function) and lines.intersection(range(node.lineno, node.body[0].lineno)):

@@ -151,7 +151,7 @@ def misfit(call: ast.Call, callee: Callable) -> str | None:
 
 def incompatible_members(before: bytes, after: bytes) -> Iterator[tuple[str, str]]:
     """Class and name of each member that the file *after* lacks, or that takes less or needs more than *before*."""
-    old, new = (dict(syntax.definitions(syntax.parse(source) or ast.Module([], []))) for source in (before, after))
+    old, new = syntax.interface(before), syntax.interface(after)
     for name, node in old.items():
         if isinstance(node, ast.ClassDef) and name in new:
             members = syntax.bindings(new[name])
