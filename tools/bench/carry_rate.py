@@ -19,6 +19,7 @@ from forkq.base.errors import ForkqError
 from forkq.base.git import NewCommit, Repository
 from forkq.base.text import decode, encode
 from forkq.base.tree import Edit, File, Overlay, Tree, changes_of
+from forkq.merge.files import Carried
 from forkq.merge.outline import shape
 from forkq.patch import edits_between, write_patch
 from forkq.queue.apply import Stack, Step
@@ -34,8 +35,8 @@ class Tally:
     comparisons: Counter[str] = field(default_factory=Counter)
 
 
-def git_counts(git: Repository, edits: Sequence[Edit], old: Tree, new: Tree) -> tuple[int, list[str]]:
-    """How many of *edits* ``git apply`` carries from *old* to *new*, and where git's three-way merge conflicts."""
+def git_counts(git: Repository, edits: Sequence[Edit], old: Tree, new: Tree) -> tuple[int, str, list[str]]:
+    """How many of *edits* ``git apply`` carries from *old* to *new*; the tree of git's merge, and its conflicts."""
     paths = {path for edit in edits for path in (edit.source, edit.path)}
     base: dict[str, File | None] = {edit.source: edit.before for edit in edits if edit.before}
     theirs = {path: new.get(path) for path in paths}
@@ -57,7 +58,31 @@ def git_counts(git: Repository, edits: Sequence[Edit], old: Tree, new: Tree) -> 
         upstream,
         mine,
     )
-    return applied, decode(merge.stdout).splitlines()[1:]
+    tree, *conflicts = decode(merge.stdout).splitlines()
+    return applied, tree, conflicts
+
+
+def broken_by_git(ours: Carrier, count: int, git: Repository, tree: str, conflicts: Sequence[str]) -> int:
+    """How many files of the last *count* patches git merges into *tree* without a conflict, and fail the checks.
+
+    Git's file is checked in place of forkq's where forkq stopped. Where forkq carried one, git's counts as sound.
+    """
+    files = [file for patch in ours.patches[-count:] for file in patch.files]
+    stopped = [f for f in files if f.status not in CARRIED and {f.path, f.edit.path}.isdisjoint(conflicts)]
+    paths = {f.path for f in stopped if f.theirs and f.edit.after and sum(o.path == f.path for o in files) == 1}
+    if not paths:
+        return 0
+    by_git = {path: File(next(git.blobs([f"{tree}:{path}"]))) for path in paths}
+    carrier = Carrier(ours.old, Stack(ours.new.upstream), {})
+    for number, earlier in enumerate(ours.patches, -len(ours.patches)):
+        patch = carrier.merge(earlier.step)
+        for index, file in enumerate(patch.files if number >= -count else ()):
+            if file.path in by_git:
+                patch.files[index] = Carried(file.edit, file.path, "merged", {file.path: by_git[file.path]})
+                patch.changes[file.path] = by_git[file.path]
+        carrier.push(patch)
+    carrier.judge()
+    return sum(f.status == "broken" and f.path in by_git for patch in carrier.patches[-count:] for f in patch.files)
 
 
 def agreement(ours: Edit | None, theirs: Edit | None) -> str:
@@ -136,11 +161,11 @@ def measure(
     carrier.judge()
     patches = carrier.patches[-len(steps) :]
     files = [file for patch in patches for file in patch.files]
-    applied, conflicts = git_counts(git, [edit for step in steps for edit in step.edits], old.upstream.tree, before)
+    edits = [edit for step in steps for edit in step.edits]
+    applied, tree, conflicts = git_counts(git, edits, old.upstream.tree, before)
     tally.counts.update(file.status for file in files)
     tally.counts.update({"files": len(files), "git apply": applied, "git three-way": len(files) - len(conflicts)})
-    # Where both merge a file and ours fails the checks, git's has the same lines. Its other results are not checked.
-    unsound = sum(f.status == "broken" and not f.rules and f.path not in conflicts for f in files)
+    unsound = broken_by_git(carrier, len(steps), git, tree, conflicts)
     tally.counts["git three-way, checked"] += len(files) - len(conflicts) - unsound
     tally.counts["proposals"] += sum(file.status not in CARRIED and file.proposal is not None for file in files)
     flagged = [problem.path or "" for patch in patches for problem in patch.problems]

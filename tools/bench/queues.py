@@ -20,8 +20,6 @@ from forkq.queue.pinning import Origin, make_pin, start_series
 from forkq.queue.profiles import profiles_path
 from forkq.upstream.pin import SeriesName
 
-FILES = 500
-
 
 def _pinned(queue: Queue, name: str, *wheels: Path) -> Series:
     return start_series(queue, make_pin(SeriesName.parse(name), Origin(tuple(map(str, wheels))), queue.root))
@@ -63,12 +61,12 @@ def on_vllm(folder: Path, old: str, new: str) -> None:
     _add_patches(series, [paths[start::10] for start in range(10)], 3)
 
 
-def _wheel(folder: Path, version: str) -> Path:
-    """Release 2 puts a line above each file, and changes one in every tenth function."""
+def _wheel(folder: Path, version: str, files: int, length: int) -> Path:
+    """Each file has *length* functions. Release 2 puts a line above each file, and changes every tenth function."""
     path = folder / f"big-{version}-py3-none-any.whl"
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
-        for number in range(FILES):
-            factors = [int(version) if i % 10 == 0 else 1 for i in range(30)]
+        for number in range(files):
+            factors = [int(version) if i % 10 == 0 else 1 for i in range(length)]
             functions = (
                 f"def f{i}(x):\n    y = x + {i}\n    z = y * {k}\n    w = z - {i}\n    return w\n\n\n"
                 for i, k in enumerate(factors)
@@ -79,12 +77,12 @@ def _wheel(folder: Path, version: str) -> Path:
     return path
 
 
-def at_scale(folder: Path, patches: int) -> None:
-    """*patches* one-file patches, spread over the package's 500 files."""
+def at_scale(folder: Path, patches: int, files: int = 500, length: int = 30) -> None:
+    """*patches* one-file patches, spread over the package's *files*."""
     queue = Queue.create(folder)
-    series = _pinned(queue, "big/1", _wheel(folder, "1"))
-    _pinned(queue, "big/2", _wheel(folder, "2"))
-    _add_patches(series, [[f"big/m{number % FILES}.py"] for number in range(patches)], 1)
+    series = _pinned(queue, "big/1", _wheel(folder, "1", files, length))
+    _pinned(queue, "big/2", _wheel(folder, "2", files, length))
+    _add_patches(series, [[f"big/m{number % files}.py"] for number in range(patches)], 1)
 
 
 def add_profiles(queue: Queue, name: str, number: int) -> None:
@@ -114,3 +112,4 @@ if __name__ == "__main__":
     with_profiles(Path(scratch), new_release)
     for size in (100, 1000):
         at_scale(Path(scratch, str(size)), size)
+    at_scale(Path(scratch, "one-file"), 500, files=1, length=643)  # 4,500 lines

@@ -9,17 +9,23 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from bench.measure import Cost, median, python_module, run
 
 ROOT = Path(__file__).parents[2]
-SERIES, PREVIOUS = "vllm/0.35.0", "vllm/0.34.0"
+SERIES, PREVIOUS, OLDER = "vllm/0.35.0", "vllm/0.34.0", "vllm/0.28.0"
 Rows = Iterator[tuple[str, Cost]]
 
 
 def forkq(queue: Path, *arguments: object) -> list[str]:
     return python_module("forkq", "-C", queue, *arguments)
+
+
+def empty(queue: Path, series: str) -> None:
+    shutil.rmtree(queue / "diffs" / series)
+    (queue / "series" / series / "series").write_text("")
 
 
 def shipped(scratch: Path) -> Rows:
@@ -41,6 +47,12 @@ def shipped(scratch: Path) -> Rows:
     yield "forkq apply", median(apply, before=lambda: run(revert))
     yield "forkq status", median(status)
     yield "forkq revert", median(revert, before=lambda: run(apply))
+    copy = scratch / "shipped"
+    for folder in ("series", "diffs", "kernels"):
+        shutil.copytree(ROOT / folder, copy / folder)
+    empty(copy, SERIES)
+    refresh = forkq(copy, "refresh", OLDER, "--to", SERIES.partition("/")[2], "--dry-run")
+    yield "forkq refresh", median(refresh, allowed=(0, 3))
 
 
 def generated(scratch: Path) -> Rows:
@@ -54,17 +66,15 @@ def generated(scratch: Path) -> Rows:
     yield "forkq check, 100 patches on vLLM, 20 profiles", median(forkq(scratch / "profiles", "check"))
     for size in (100, 1000):
         queue = scratch / str(size)
-
-        def empty_target(queue: Path = queue) -> None:
-            shutil.rmtree(queue / "diffs/big/2")
-            (queue / "series/big/2/series").write_text("")
-
         yield f"forkq check, {size} patches", median(forkq(queue, "check", "big/1"))
         yield f"forkq wheels, {size} patches", median(forkq(queue, "wheels", "big/1"))
         yield (
             f"forkq refresh, {size} patches",
-            median(forkq(queue, "refresh", "big/1", "--to", "2"), before=empty_target),
+            median(forkq(queue, "refresh", "big/1", "--to", "2"), before=partial(empty, queue, "big/2")),
         )
+    queue = scratch / "one-file"
+    yield "forkq refresh, 500 patches to one file", run(forkq(queue, "refresh", "big/1", "--to", "2"))
+    yield "forkq review, 500 patches to one file", run(forkq(queue, "review", "big/2", "--against", "big/1"))
 
 
 def plot(costs: dict[str, Cost], path: Path) -> None:
@@ -101,6 +111,9 @@ def main() -> None:
     plain = "forkq check, 100 patches on vLLM"
     growth = costs[f"{plain}, 20 profiles"].seconds / costs[plain].seconds
     print(f"check takes {growth:.1f} times as long with 20 profiles (target: at most 3)")
+    print(f"the shipped series refreshes in {costs['forkq refresh'].seconds:.1f} s (target: 10)")
+    peak = max(cost.megabytes for name, cost in costs.items() if name.endswith("one file"))
+    print(f"500 patches to one file take {peak:.0f} MB (target: 400)")
     if options.plot:
         plot(costs, options.plot)
 
