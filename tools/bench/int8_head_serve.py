@@ -81,11 +81,14 @@ def serving(switch: str, arguments: list[str]) -> Iterator[int]:
             deadline = time.monotonic() + START_SECONDS
             while b"startup complete" not in (output := Path(log.name).read_bytes()):
                 if server.poll() is not None or time.monotonic() > deadline:
-                    raise ServerError(f"it did not start; its log ends:\n{output[-4000:].decode(errors='replace')}")
+                    raise ServerError("it did not start")
                 time.sleep(1)
             if (b"INT8 lm-head:" in output) != (switch != "0"):
                 raise ServerError("it ignored the switch; install a wheel that has the int8-lm-head patch")
             yield port
+        except (ServerError, OSError) as error:
+            ending = Path(log.name).read_text(errors="replace")[-8000:]
+            raise ServerError(f"{error}; its log ends:\n{ending}") from None
         finally:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 server.terminate()
