@@ -16,12 +16,13 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from ....checkpoints.headers import from_metadata, read_headers
 from ....exl3.architectures import check_architecture, pads_value_heads
+from ....exl3.dense import output_parts
 from ....exl3.format import Exl3Error
 from ....exl3.headers import Catalog, Layer, read_catalog
 from ....exl3.names import HEAD, in_tower
 from ....exl3.pack import Pack, is_float
 from .hooks import BUILDING
-from .linear import Exl3HeadMethod, Exl3LinearMethod, output_parts
+from .linear import Exl3HeadMethod, Exl3LinearMethod
 from .moe import Exl3MoEMethod
 
 logger = init_logger(__name__)

@@ -1,77 +1,21 @@
-"""EXL3 linear layers, of any parallelism, and heads."""
+"""EXL3 linear layers and heads, as vLLM divides them among ranks."""
 
-from collections.abc import Sequence
-from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, QKVParallelLinear
+from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from ....exl3.format import TILE
-from ....exl3.headers import Layer
-from ....exl3.ledger import Ledger, joined_bias
-from ....exl3.pack import Matrix, member_cuts, member_sizes
-from ....exl3.packed import Packed, Run
-from ....exl3.shards import Cut, Member, Shard
-from .storage import Exl3Method, add_parameter, add_storage, put, shard_claims, write
-
-
-def exl3_linear(
-    x: torch.Tensor,
-    trellises: list[torch.Tensor],
-    codebooks: str,
-    suh: torch.Tensor,
-    svh: torch.Tensor,
-    starts: list[int],
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    from ....exl3.serving import linear  # needs Triton
-
-    runs, column = [], 0
-    for trellis, codebook in zip(trellises, codebooks.split(), strict=True):
-        runs.append(Run(trellis, codebook, column))
-        column += trellis.shape[2] * TILE
-    return linear(x, Packed(tuple(runs), suh, svh, tuple(starts)), bias, dtype)
-
-
-def exl3_linear_fake(
-    x: torch.Tensor,
-    trellises: list[torch.Tensor],
-    codebooks: str,
-    suh: torch.Tensor,
-    svh: torch.Tensor,
-    starts: list[int],
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    return x.new_empty(x.shape[0], svh.shape[1], dtype=dtype)
-
+from ....exl3.dense import DenseMethod, HeadMethod, exl3_linear, exl3_linear_fake
+from ....exl3.shards import Cut, Shard
 
 # One opaque operator, since the number of rows decides which kernels run.
 direct_register_custom_op("exl3_linear", exl3_linear, fake_impl=exl3_linear_fake)
 
 
-def output_parts(layer: LinearBase) -> list[int]:
-    """The sizes of the parts of a layer's output, such as q, k and v, over all ranks and without replicas."""
-    if isinstance(layer, QKVParallelLinear):
-        heads, kv_heads = layer.total_num_heads, layer.total_num_kv_heads
-        return [heads * layer.head_size, kv_heads * layer.head_size, kv_heads * layer.v_head_size]
-    return list(getattr(layer, "output_sizes", [layer.output_size]))
-
-
-class Exl3LinearMethod(LinearMethodBase, Exl3Method):
-    """One layer's method. `members` are its matrices, of which some may be bf16."""
-
-    def __init__(self, members: Sequence[Matrix], padded_values: bool = False) -> None:
-        self.members, self.padded_values = members, padded_values
-        self.copy = False  # whether the layer repeats the matrices of other layers
-        self.cuts: list[tuple[int, Cut]] = []  # this rank's outputs in order: each a member, and a range of it
-        self.plain: dict[int, tuple[int, int]] = {}  # for the cuts of bf16 members, their rows in `exl3_plain`
+class Exl3LinearMethod(DenseMethod, LinearMethodBase):
+    operator = staticmethod(torch.ops.vllm.exl3_linear)
 
     def create_weights(
         self,
@@ -91,125 +35,20 @@ class Exl3LinearMethod(LinearMethodBase, Exl3Method):
             copies = getattr(layer, "num_kv_head_replicas", 1) if index else 1
             shares, rank = ranks // copies, layer.tp_rank % ranks // copies
             parts.append(Cut.share(size * shares, rank, shares))
-        if self.padded_values:
-            parts[2] = Cut(*(edge // layer.v_head_size * layer.head_size for edge in parts[2]))
-
-        self.sizes = member_sizes(self.members, [part.size for part in parts])
-        self.cuts = member_cuts(self.sizes, parts)
-        quantized, rows = [], 0
-        for index, (member, cut) in enumerate(self.cuts):
-            if isinstance(stored := self.members[member], Layer):
-                quantized.append(Member([stored], cut))
-            else:
-                self.plain[index] = rows, (rows := rows + cut.stop - cut.start)
-        self.hold(layer, Shard(quantized, inputs))
-        if self.plain:
-            add_parameter(layer, "exl3_plain", torch.empty(rows, input_size_per_partition, dtype=params_dtype))
+        self.plan(layer, inputs, parts, params_dtype)
 
     def hold(self, layer: Any, shard: Shard) -> None:
-        self.layer, self.shard = layer, shard
-        self.trellises = [f"exl3_trellis{index}" for index in range(len(shard.runs))]
-        self.codebooks = " ".join(run.codebook for run in shard.runs)
-        self.starts = list(shard.starts)
-        self.whole = not (self.plain or self.padded_values) and shard.outputs == sum(
-            stop - start for start, stop in shard.columns
-        )
-        add_storage(layer, shard)
+        super().hold(layer, shard)
         # LoRA and MLA learn a quantized layer's device from this name.
         layer.register_buffer("qweight", torch.empty(0), persistent=False)
 
-    def claim(self, ledger: Ledger, path: str) -> None:
-        claims = shard_claims(self.layer, self.shard)
-        for index in self.plain:
-            claims.append((f"{self.members[self.cuts[index][0]].name}.weight", partial(self._receive_plain, index)))
-        if biases := ledger.pack.biases(self.members, self.layer.bias is not None):
-            vars(self.layer.bias).update(weight_loader=write)
-            claims += joined_bias(biases, self.sizes, self._receive_bias)
-        ledger.claim(path, claims, [m for m in self.members if isinstance(m, Layer)], self.copy)
 
-    def _receive_plain(self, index: int, weight: torch.Tensor) -> None:
-        cut, inputs = self.cuts[index][1], self.shard.inputs
-        put(
-            self.layer,
-            "exl3_plain",
-            slice(*self.plain[index]),
-            weight[cut.start : cut.stop, inputs.start : inputs.stop],
-        )
-
-    def _receive_bias(self, bias: torch.Tensor) -> None:
-        starts = list(accumulate(self.sizes, initial=0))
-        pieces = [bias[starts[member] :][cut.start : cut.stop] for member, cut in self.cuts]
-        put(self.layer, "bias", slice(None), torch.cat(pieces))
-
-    def product(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        """Padding included. `x` is [rows, inputs] or [rows, members, inputs]."""
-        return torch.ops.vllm.exl3_linear(
-            x,
-            [getattr(layer, name) for name in self.trellises],
-            self.codebooks,
-            layer.exl3_suh,
-            layer.exl3_svh,
-            self.starts,
-            bias,
-            dtype,
-        )
-
-    def apply(
-        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, dtype: torch.dtype | None = None
-    ) -> torch.Tensor:
-        rows, dtype = x.reshape(-1, x.shape[-1]), dtype or x.dtype
-        if self.whole:
-            y = self.product(layer, rows, bias, dtype)
-        else:
-            y = self.product(layer, rows, None, dtype)
-            pieces = [y[:, start:stop] for start, stop in self.shard.columns]
-            for index, (start, stop) in self.plain.items():
-                pieces.insert(index, F.linear(rows.to(dtype), layer.exl3_plain[start:stop].to(dtype)))
-            if self.padded_values:
-                pieces[2] = pieces[2].unflatten(1, (-1, layer.head_size))[..., : layer.v_head_size].flatten(1)
-            y = self.widen(torch.cat(pieces, 1))
-            y = y if bias is None else y + bias
-        return y.view(*x.shape[:-1], y.shape[1])
-
-    def widen(self, y: torch.Tensor) -> torch.Tensor:
-        return y
-
-
-class Exl3HeadMethod(Exl3LinearMethod):
-    """A `ParallelLMHead`, whose shards of the vocabulary may start anywhere."""
-
-    def __init__(self, stored: Layer) -> None:
-        super().__init__([stored])
-        self.stored = stored
-
-    def create_weights(
-        self,
-        layer: Any,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
-    ) -> None:
-        stored, tokens = self.stored, layer.shard_indices
-        start, stop = tokens.org_vocab_start_index, tokens.org_vocab_end_index
-        member = Member([stored], Cut(start, stop, layer.org_vocab_size))
-        self.padding = output_partition_sizes[0] - (stop - start)
-        self.hold(layer, Shard([member], Cut.share(input_size), overlap=True))
-        self.whole = self.whole and not self.padding
-
+class Exl3HeadMethod(HeadMethod, Exl3LinearMethod):
     def finish(self, layer: Any, for_lora: bool) -> None:
         """Called once the model is built, and may have tied the head to its embeddings."""
         if hasattr(layer, "weight"):  # the embeddings are exact, and in memory anyway
-            for name in ("exl3_suh", "exl3_svh", "qweight", *self.trellises):
-                delattr(layer, name)
+            self.release(layer)
+            del layer.qweight
             layer.quant_method = UnquantizedEmbeddingMethod()
         elif for_lora:  # its logits processor asks the weight for a dtype and a device
             layer.weight = layer.qweight.new_empty(0)
-
-    def claim(self, ledger: Ledger, path: str) -> None:
-        ledger.claim(path, shard_claims(self.layer, self.shard))
-
-    def widen(self, y: torch.Tensor) -> torch.Tensor:
-        return F.pad(y, (0, self.padding)) if self.padding else y

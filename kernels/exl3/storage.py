@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ....exl3.ledger import Claims, Ledger
-from ....exl3.shards import Lookup, Shard
+from .ledger import Claims, Ledger
+from .shards import Lookup, Shard
 
 
 class Exl3Method(ABC):
