@@ -1,4 +1,4 @@
-"""Runs several scenarios for the price of importing vLLM once: each in a fork, with its own environment."""
+"""Runs several scenarios for the price of importing an engine once: each in a fork, with its own environment."""
 
 import gc
 import importlib
@@ -8,7 +8,6 @@ import traceback
 from pathlib import Path
 
 import torch
-from vllm.platforms import current_platform
 
 
 def each(cases):
@@ -16,9 +15,15 @@ def each(cases):
 
     The value of a case that raised is the text of its exception, marked by ``failed``.
     """
+    from vllm.platforms import current_platform
+
     if current_platform.is_cpu():  # on a GPU, importing the worker would initialise CUDA, which forks cannot share
         importlib.import_module("vllm.v1.worker.cpu_worker")
     importlib.import_module("vllm.entrypoints.llm")
+    return forked(cases)
+
+
+def forked(cases):
     gc.freeze()  # starting an engine collects garbage about ten times
     results = {}
     for number, (label, case) in enumerate(cases.items()):
