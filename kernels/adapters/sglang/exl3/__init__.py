@@ -1,0 +1,1 @@
+"""EXL3 in SGLang."""
