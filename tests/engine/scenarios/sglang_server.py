@@ -93,8 +93,10 @@ def launch(arguments):
 
 @contextlib.contextmanager
 def serving(model, flags=()):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        server = Server(free.getsockname()[1])
+    reserved = socket.socket()  # it does not listen, so the server can bind the port, and nothing else is given it
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    server = Server(reserved.getsockname()[1])
     process = psutil.Process(launch([*map(str, ["--model-path", model, "--port", server.port, *FLAGS, *flags])]))
     try:
         while True:  # the harness limits the time
@@ -110,6 +112,7 @@ def serving(model, flags=()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()
+        reserved.close()
 
 
 def score(model, prompt, flags=()):
