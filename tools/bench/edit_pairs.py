@@ -246,7 +246,7 @@ def right_texts(base: Node, mine: Node, right: Node) -> Iterator[str]:
     yield right.text()
     known = {node.id for node in base.walk()}
     for new in (node for node in mine.walk() if node.kind == "call" and node.id not in known):
-        tree, above = clone(right), {}
+        tree, above = clone(right), dict[int, bool]()
         for block, index in (right.place(new.id), mine.place(new.id)):
             above |= {node.id: i < index for i, node in enumerate(block)}
         block, index = tree.place(new.id)
