@@ -1,5 +1,7 @@
 """`import` of shell scripts, mod folders and replacement files."""
 
+import re
+
 import pytest
 
 from tests.tool.support import CORE, DEMO, diff, snapshot
@@ -174,6 +176,32 @@ def test_each_edit_of_a_sed_script_must_take_effect(demo, script):
 @pytest.mark.parametrize("step", [f"cp gone.py {SITE}/demo/", f"cat gone.py >> {SITE}/demo/core.py"])
 def test_a_mod_that_goes_on_without_a_file_is_half_applied(demo, step):
     assert "half-applied" in demo.refused("import", "demo/1.0", mod(demo, f"set +e\n{step}\n{MODS['sed']}"))
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        f"if [ -f {SITE}/demo/{{}} ]; then :; fi",
+        f'F={SITE}/demo/{{}}\nif [[ -n "$F" && ! -e "$F" ]]; then :; fi',
+        f"(cd {SITE}/demo && test ! -r {{}}) || true",
+        f"bash -c '[ ! -s {SITE}/demo/{{}} ]' || true",
+        f"python3 -c \"import pathlib; pathlib.Path('{SITE}/demo/{{}}').exists()\"",
+        f"cd {SITE}\npython3 -c \"import os; os.path.isfile('demo/{{}}')\"",
+    ],
+)
+@pytest.mark.parametrize(("name", "lacking"), [("gone.py", True), ("core.py", False), ("core.py.orig", False)])
+def test_a_module_that_a_mod_looks_for_in_vain_is_named(demo, guard, name, lacking):
+    output = demo.run("import", "demo/1.0", mod(demo, f"{guard.format(name)}\n{MODS['sed']}"))
+    assert (f"looked for demo/{name}" in output) == lacking
+    assert demo.result() == TRIPLED
+
+
+def test_a_module_that_a_script_creates_is_not_lacking(demo):
+    edit = (
+        "for q in map(p.with_name, ['new.py', 'gone.py']):\n    q.exists()\np.with_name('new.py').write_text('x = 1')"
+    )
+    output = demo.run("import", "demo/1.0", demo.write("s.py", GUARDED.format(edit)))
+    assert re.findall(r"looked for (\S+),", output) == ["demo/gone.py"]
 
 
 @pytest.mark.parametrize("name", ["core.py", "demo/core.py"])

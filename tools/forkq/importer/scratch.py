@@ -116,6 +116,13 @@ class Scratch:
         names = {path.name for path in self.site.glob("[!.]*")} - {*self.tops, self.dist_info}
         return sorted(name for name in names if not is_litter(name))
 
+    def lacking(self, events: Sequence[tuple[str, str]]) -> list[str]:
+        """The package's modules that the script looked for, and that exist neither before nor after it."""
+        sought = {Path(text).resolve() for kind, text in events if kind == "sought" and text.endswith(".py")}
+        absent = (path.relative_to(self.site) for path in sought if self.site in path.parents and not path.exists())
+        paths = {f"{self.pin.source_prefix}{path}" for path in absent if path.parts[0] in self.tops}
+        return sorted(paths - self.paths)
+
     def written(self) -> list[str]:
         """The paths that were created, written or removed."""
         prefix = self.pin.source_prefix

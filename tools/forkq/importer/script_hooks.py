@@ -52,6 +52,13 @@ class Hooks:
         moved = text if text.startswith(self.site) else self.whole.sub(lambda _: self.site, text)
         return path if moved == text else os.fsencode(moved) if isinstance(path, bytes) else moved
 
+    def seek(self, path: Any) -> Any:
+        """``redirect``, for a call that may only ask whether a file exists."""
+        moved = self.redirect(path)
+        if isinstance(moved, str | os.PathLike) and (name := os.fsdecode(moved)).endswith(".py"):
+            self.record("sought", os.path.abspath(name))  # noqa: PTH100
+        return moved
+
     def redirect_words(self, words: Any) -> Any:
         if isinstance(words, list | tuple):
             return [self.redirect_words(word) for word in words]
@@ -60,7 +67,8 @@ class Hooks:
     def install(self) -> None:
         for name in (*_ONE_PATH.split(), *_TWO_PATHS.split()):
             if original := getattr(os, name, None):
-                wrapped = _wrap(original, self.redirect, range(2 if name in _TWO_PATHS.split() else 1))
+                change = self.seek if name in ("access", "stat") else self.redirect
+                wrapped = _wrap(original, change, range(2 if name in _TWO_PATHS.split() else 1))
                 setattr(os, name, wrapped)
                 for supported in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd):
                     supported.update([wrapped] if original in supported else [])

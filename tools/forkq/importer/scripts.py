@@ -72,6 +72,7 @@ def run_script(
                 break
         run = runs[-1] if written else runs[0]
         changes = scratch.changes(written, notes)
+        lacking = scratch.lacking(events + shell.file_tests(scratch) if in_shell else events)
     said = f" It said:\n{run.output.replace(str(scratch.site), '{site}')}" if run.output else ""
     if outside := [path for kind, path in events if kind == "outside"]:
         hint = "A series patches one distribution: split the script, and import each part into its own series."
@@ -92,6 +93,7 @@ def run_script(
             hint = "Fix the script or use the release that it was written for; --allow-partial takes it as it is."
             raise ForkqError(f"{label} seems half-applied: {doubt}; no patch was added", hint)
         notes.append(f"it seems half-applied: {doubt}")
+    notes += (f"it looked for {path}, which this release lacks: check that it skipped no edit" for path in lacking)
     if launch.arguments and not options.arguments:
         notes.append(f"ran it with {' '.join(launch.arguments)}")
     if " with fuzz " in run.output:

@@ -22,6 +22,7 @@ from forkq.importer.scratch import Launch, Scratch
 
 _MOD_FILES = 2000  # a larger folder only happens to have a run.sh, and is not copied
 _SHEBANG = re.compile(r"#!.*\b(ba|da|z|k)?sh\b")
+_FILE_TEST = re.compile(r"(?m)^\++(/.*?)\t(?:'\['|\[\[|test) (?:'?!'? )?-[efrsw] '?([^\s']+)")  # in bash's trace
 
 
 def is_shell(label: str, text: str) -> bool:
@@ -54,6 +55,7 @@ def launches(scratch: Scratch, path: Path, text: str, arguments: Sequence[str]) 
         **os.environ,
         **{key: value for key, value in moved.items() if os.path.lexists(value)},
         "PATH": os.pathsep.join([str(_wrappers(scratch)), os.environ.get("PATH", os.defpath)]),
+        "BASH_ENV": str(_tracing(scratch)),
         shell_tools.REAL_PATH: os.environ.get("PATH", os.defpath),
         "GIT_CEILING_DIRECTORIES": str(scratch.folder),  # inside a repository, `git apply` skips files in silence
     }
@@ -69,6 +71,21 @@ def skipped_edits(text: str, events: Sequence[tuple[str, str]]) -> list[tuple[st
     """A miss for each text that ``grep`` did not find and that a ``sed`` command of the script would replace."""
     absent = (pattern for kind, pattern in events if kind == "absent")
     return [("miss", p) for p in absent if re.search(rf"\bsed\b.*[\"' ](s\W|/)\^?{re.escape(p)}", text)]
+
+
+def file_tests(scratch: Scratch) -> list[tuple[str, str]]:
+    """An event for each file that the script tested for, as in ``[ -f FILE ]``."""
+    trace = decode((scratch.folder / "trace").read_bytes())
+    return [("sought", str(Path(folder, path))) for folder, path in _FILE_TEST.findall(trace)]
+
+
+def _tracing(scratch: Scratch) -> Path:
+    """A start-up file that makes bash log its commands. File tests are built into it, so no wrapper sees them."""
+    trace, start_up = scratch.folder / "trace", scratch.folder / "hooks/tracing.sh"
+    write_file(trace, File(b""))
+    lines = f"exec {{BASH_XTRACEFD}}>>{shlex.quote(str(trace))}\nPS4='+$PWD\t'\nset -x\n"
+    write_file(start_up, File(encode(lines)))
+    return start_up
 
 
 def _rewritten(script: str, site: str) -> File:
