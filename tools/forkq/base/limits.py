@@ -13,6 +13,7 @@ MEMBER_BYTES = 2048 * MIB  # one file of an archive, unpacked
 ARCHIVE_BYTES = 8192 * MIB  # a download, or an archive unpacked; vLLM's wheel unpacks to under 1 GiB
 MEMBERS = 500_000  # files in one archive
 RECURSION = 10_000  # for Python itself: a long `elif` chain is a deep syntax tree
+CACHED_SOURCES = 8192  # files whose index is remembered: two releases of an engine
 
 
 def enforce(what: str, size: int, limit: int) -> None:

@@ -39,6 +39,7 @@ def _parse(source: bytes) -> ast.Module | None:
         return None
 
 
+@lru_cache(maxsize=1024)
 def compile_error(source: bytes) -> tuple[int, str] | None:
     """Line and message of what keeps *source* from compiling. Parsing alone misses a repeated keyword."""
     if b"\0" in source:

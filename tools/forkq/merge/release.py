@@ -73,7 +73,7 @@ class Release:
     def _definitions(self) -> dict[bytes, list[str]]:
         """Name to the changed files that define it. Reading them is slow, so it waits until code has moved."""
         index: dict[bytes, list[str]] = {}
-        pattern = re.compile(rb"\n(?: *(?:async def|def|class) (\w+)|(\w+)(?::[^=\n]+)? = )")
+        pattern = re.compile(rb"\n(?: *+(?:async def|def|class) (\w+)|(\w++)(?::[^=\n]+)? = )")
         for path in self.changed_python():
             for name in {function or variable for function, variable in pattern.findall(b"\n" + self.tree[path].data)}:
                 index.setdefault(name, []).append(path)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from forkq.base import syntax
+from forkq.base import limits, syntax
 from forkq.base.text import encode
 from forkq.base.tree import Edit, File
 from forkq.check.postcondition.members import returned
@@ -173,9 +173,14 @@ def _methods(modules: Modules, name: str) -> list[tuple[str, int]]:
 def _method_index(modules: Modules) -> dict[bytes, list[str]]:
     index = defaultdict(list)
     for path, data in modules.sources.items():
-        for name in re.findall(rb" def (\w+)\(", data):
+        for name in _method_names(data):
             index[name].append(path)
     return index
+
+
+@lru_cache(maxsize=limits.CACHED_SOURCES)
+def _method_names(data: bytes) -> list[bytes]:
+    return re.findall(rb" def (\w+)\(", data)
 
 
 def _required(node: syntax.Definition) -> int:

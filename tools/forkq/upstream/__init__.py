@@ -28,7 +28,7 @@ class Obstacle:
     hint: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Upstream:
     """*built* says that *tree* is a wheel or an installation, which holds only part of the repository."""
 

@@ -39,9 +39,10 @@ def changed_statements(versions: Sequence[Sequence[Version]], old: Tree, new: Tr
 def _moved_away(sides: Sides, versions: Sequence[Sequence[Version]], old: Tree, new: Tree) -> Iterator[Violation]:
     """What both sides took out of a definition, but upstream put into another one, in any file."""
     base, mine, theirs, _ = (Counter(fact.text for fact in side) for side in sides)
-    added = [fact for fact in sides[1] if fact.text in mine - base]
+    fresh, gone = mine - base, (base - mine) & (base - theirs)
+    added = [fact for fact in sides[1] if fact.text in fresh]
     own, suffix = {version.path for side in versions for version in side}, PurePath(versions[0][0].path).suffix
-    for fact in (fact for fact in sides[0] if fact.text in (base - mine) & (base - theirs)):
+    for fact in (fact for fact in sides[0] if fact.text in gone):
         edited = any(2 * (fact.parts & other.parts).total() > fact.parts.total() for other in added)
         if edited or fact.is_import or len(line := fact.line) <= 8:
             continue

@@ -8,9 +8,9 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from forkq.base import syntax
+from forkq.base import limits, syntax
 from forkq.base.text import decode, encode
 from forkq.check.soundness.modules import Modules
 
@@ -29,10 +29,9 @@ class Classes:
         self.paths: dict[str, list[str]] = defaultdict(list)
         self._bases: dict[str, set[str]] = defaultdict(set)
         for path, data in self._sources.items():
-            for name, bases in _CLASS.findall(data):
-                self.paths[decode(name)].append(path)
-                listed = re.sub(r"#.*|\[.*\]|\w+ *=[^,]*|\w+\.", "", decode(bases))
-                self._bases[decode(name)].update(re.findall(r"\w+", listed))
+            for name, bases in _classes_in(data):
+                self.paths[name].append(path)
+                self._bases[name].update(bases)
 
     @cached_property
     def _subclasses(self) -> dict[str, set[str]]:
@@ -106,6 +105,15 @@ class Classes:
                     if not self._modules.owns(module) and module.partition(".")[0] not in sys.stdlib_module_names:
                         return True
         return False
+
+
+@lru_cache(maxsize=limits.CACHED_SOURCES)
+def _classes_in(data: bytes) -> list[tuple[str, list[str]]]:
+    """Each class with its bases."""
+    return [
+        (decode(name), re.findall(r"\w+", re.sub(r"#.*|\[.*\]|\w+ *=[^,]*|\w+\.", "", decode(bases))))
+        for name, bases in _CLASS.findall(data)
+    ]
 
 
 def _closure(names: Iterable[str], neighbours: Callable[[str], set[str] | None]) -> set[str]:

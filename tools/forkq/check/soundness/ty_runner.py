@@ -8,6 +8,7 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import tomli_w
@@ -76,7 +77,7 @@ def run_ty(
         for path, stub in _STUBS.items():
             write_file(scratch / f"environment/lib/python{_PYTHON}/site-packages" / path, File(encode(stub)))
         (scratch / "ty.toml").write_text(tomli_w.dumps(settings))
-        _lay_over(_unpacked(upstream, scratch / "upstream"), changes, scratch / "tree")
+        _lay_over(_cached_copy(upstream) or _unpack(upstream, scratch / "upstream"), changes, scratch / "tree")
         options = ["--config-file=../ty.toml", "--output-format=full", "--color=never", "--exit-zero"]
         command = [find_ty_bin(), "check", *options, "--", *paths]
         result = subprocess.run(command, cwd=scratch / "tree", capture_output=True, env={})
@@ -91,27 +92,32 @@ def run_ty(
     return found
 
 
-def _unpacked(upstream: Upstream, fallback: Path) -> Path:
-    """A folder with upstream's Python files: in the cache, or *fallback* where the cache is read-only.
+@lru_cache(maxsize=2)
+def _cached_copy(upstream: Upstream) -> Path | None:
+    """A folder of the cache with upstream's Python files; None where the cache is read-only."""
+    folder = cache.root() / "unpacked" / hashlib.sha256(ascii(_listing(upstream)).encode()).hexdigest()
+    writable = os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK)
+    return _unpack(upstream, folder) if writable else None
 
-    Each use writes the files that are missing or cut short, which completes the work of a killed process.
-    """
+
+def _listing(upstream: Upstream) -> list[tuple[str, int, int]]:
+    """Path, size and checksum of each Python file."""
     tree = upstream.tree
     paths = sorted(path for path in tree if path.endswith(".py") and path.startswith(upstream.pin.source_prefix))
     if isinstance(tree, ZipTree):
-        listing = [(path, tree.paths[path].file_size, tree.paths[path].CRC) for path in paths]
-    else:
-        listing = [(path, len(data := tree[path].data), zlib.crc32(data)) for path in paths]
-    folder = cache.root() / "unpacked" / hashlib.sha256(ascii(listing).encode()).hexdigest()
-    if not os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK):
-        folder = fallback
+        return [(path, tree.paths[path].file_size, tree.paths[path].CRC) for path in paths]
+    return [(path, len(data := tree[path].data), zlib.crc32(data)) for path in paths]
+
+
+def _unpack(upstream: Upstream, folder: Path) -> Path:
+    """Write the files that *folder* lacks or has cut short, which completes the work of a killed process."""
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        for path, size, _ in listing:
+        for path, size, _ in _listing(upstream):
             copy = folder / path
             if not copy.exists() or copy.stat().st_size != size:
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(tree[path].data)
+                copy.write_bytes(upstream.tree[path].data)
     return folder
 
 

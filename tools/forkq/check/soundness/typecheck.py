@@ -8,7 +8,7 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from forkq.base import syntax
 from forkq.base.tree import Changes, Edit, Overlay
@@ -49,10 +49,15 @@ def check_types(upstream: Upstream, changes: Changes, edits: Sequence[Edit]) -> 
     edits = [edit for edit in edits if edit.path.startswith(upstream.pin.package_path)]
     patched = _TypeCheck(upstream, changes, [edit.path for edit in edits])
     suspects = [edit for edit in edits if patched.findings_in(edit.path)]
-    stock = _TypeCheck(upstream, {}, [edit.source for edit in suspects if edit.source in upstream.tree])
+    stock = _of_stock(upstream, *(edit.source for edit in suspects if edit.source in upstream.tree))
     for edit in suspects:
         new = beyond(stock.findings_in(edit.source), patched.findings_in(edit.path), edit)
         yield from filter(None, map(patched.assess, new))
+
+
+@lru_cache(maxsize=2)
+def _of_stock(upstream: Upstream, *paths: str) -> "_TypeCheck":
+    return _TypeCheck(upstream, {}, paths)
 
 
 class _TypeCheck:
