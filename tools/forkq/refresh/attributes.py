@@ -2,8 +2,8 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from forkq.base import syntax
 from forkq.base.text import encode
@@ -13,10 +13,13 @@ from forkq.check.soundness.modules import Modules, Symbol
 from forkq.refresh.calls import added_lines, nodes_on
 
 
-def lost_attributes(edits: Sequence[Edit], result: Modules, old: Modules, new: Modules) -> Iterator[Finding]:
-    """Those that *edits* read or set, that the *old* release defined, and of which the *new* one knows nothing."""
-    changed = b"\n".join(data for path, data in result.sources.items() if data != new.sources.get(path))
-    in_changed = cache(partial(_matches, [changed]))
+def lost_attributes(
+    edits: Sequence[Edit], result: Modules, changed: Modules, old: Modules, new: Modules
+) -> Iterator[Finding]:
+    """Those that *edits* read or set, that the *old* release defined, and of which the *new* one knows nothing.
+
+    *changed* has only the files of *result* that the patches and the kernels supply.
+    """
     series = "".join(line for edit in edits if edit.after and not edit.before for line in edit.after.lines)
     own_names = {"".join(groups) for groups in re.findall(r"(?:def|class) (\w+)|self\.(\w+) = |\n +(\w+): ", series)}
     for edit in edits:
@@ -30,7 +33,7 @@ def lost_attributes(edits: Sequence[Edit], result: Modules, old: Modules, new: M
             definition = rb"(def|class) %s\b|(\n *|self\.)%s *(: |=[^=]|,.* = )" % (name, name)
             line = result.tree[edit.path].lines[number - 1]
             setting, use = rb"\.%s *=[^=]|%s" % (name, definition), rb"[.\"']%s\b|%s" % (name, definition)
-            own = ast.unparse(node.value) == "self" if is_set else in_changed(name, setting)
+            own = ast.unparse(node.value) == "self" if is_set else _has(changed, name, setting)
             if not (own or IGNORE in line or _has(new, name, use)) and _has(old, name, definition):
                 message = f"nothing in this release has an attribute {node.attr} any more"
                 yield Finding("member", node.attr, edit.path, number, message, line, certain=False)
@@ -46,15 +49,11 @@ def _is_foreign(modules: Modules, path: str, node: ast.expr) -> bool:
 
 @lru_cache(maxsize=1024)
 def _has(modules: Modules, name: bytes, pattern: bytes) -> bool:
-    return _matches(modules.sources.values(), name, pattern)
-
-
-def _matches(sources: Iterable[bytes], name: bytes, pattern: bytes) -> bool:
     """Whether a line with *name* matches *pattern*, which is too slow for whole files."""
     word, search = re.compile(name + rb"\b.*\n?"), re.compile(pattern).search
     return any(
         search(data, data.rfind(b"\n", 0, rest.start()), rest.end())
-        for data in sources
+        for data in modules.sources.values()
         if name in data
         for rest in word.finditer(data)
     )

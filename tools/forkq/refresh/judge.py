@@ -79,7 +79,8 @@ class Judge:
             seen = {(finding.subject, finding.path, finding.line) for finding in findings}
             findings += changed_calls(edits, modules, self._old_modules, self._stock, self._sources)
             findings += changed_overrides(edits, modules, self._old_modules, self._sources)
-            lost = lost_attributes(edits, modules, self._old_stock, self._stock)
+            changed = Modules(Overlay({}, stack.tree.changes | stack.upstream.carrying(self.kernels)), modules.prefix)
+            lost = lost_attributes(edits, modules, changed, self._old_stock, self._stock)
             findings += (finding for finding in lost if (finding.subject, finding.path, finding.line) not in seen)
         findings = [
             f for f in dict.fromkeys(findings) if (f.certain or not self.certain_only) and not _follows_from(f, open_)

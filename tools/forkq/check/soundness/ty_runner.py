@@ -17,7 +17,7 @@ from ty import find_ty_bin
 from forkq.base.errors import ForkqError
 from forkq.base.text import decode, encode
 from forkq.base.transaction import locked
-from forkq.base.tree import File, parents, write_file
+from forkq.base.tree import File, Tree, parents, write_file
 from forkq.upstream import Upstream, cache
 from forkq.upstream.archive import ZipTree
 
@@ -77,7 +77,8 @@ def run_ty(
         for path, stub in _STUBS.items():
             write_file(scratch / f"environment/lib/python{_PYTHON}/site-packages" / path, File(encode(stub)))
         (scratch / "ty.toml").write_text(tomli_w.dumps(settings))
-        _lay_over(_cached_copy(upstream) or _unpack(upstream, scratch / "upstream"), changes, scratch / "tree")
+        stock = _cached_copy(upstream) or _unpack(upstream.tree, _listing(upstream), scratch / "upstream")
+        _lay_over(stock, changes, scratch / "tree")
         options = ["--config-file=../ty.toml", "--output-format=full", "--color=never", "--exit-zero"]
         command = [find_ty_bin(), "check", *options, "--", *paths]
         result = subprocess.run(command, cwd=scratch / "tree", capture_output=True, env={})
@@ -95,9 +96,10 @@ def run_ty(
 @lru_cache(maxsize=2)
 def _cached_copy(upstream: Upstream) -> Path | None:
     """A folder of the cache with upstream's Python files; None where the cache is read-only."""
-    folder = cache.root() / "unpacked" / hashlib.sha256(ascii(_listing(upstream)).encode()).hexdigest()
+    listing = _listing(upstream)
+    folder = cache.root() / "unpacked" / hashlib.sha256(ascii(listing).encode()).hexdigest()
     writable = os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK)
-    return _unpack(upstream, folder) if writable else None
+    return _unpack(upstream.tree, listing, folder) if writable else None
 
 
 def _listing(upstream: Upstream) -> list[tuple[str, int, int]]:
@@ -109,15 +111,15 @@ def _listing(upstream: Upstream) -> list[tuple[str, int, int]]:
     return [(path, len(data := tree[path].data), zlib.crc32(data)) for path in paths]
 
 
-def _unpack(upstream: Upstream, folder: Path) -> Path:
+def _unpack(tree: Tree, listing: Iterable[tuple[str, int, int]], folder: Path) -> Path:
     """Write the files that *folder* lacks or has cut short, which completes the work of a killed process."""
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        for path, size, _ in _listing(upstream):
+        for path, size, _ in listing:
             copy = folder / path
             if not copy.exists() or copy.stat().st_size != size:
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(upstream.tree[path].data)
+                copy.write_bytes(tree[path].data)
     return folder
 
 
