@@ -3,31 +3,8 @@
 import pytest
 
 from bench.edit_pairs import tally
-from forkq.base.tree import Edit, File
-from forkq.merge.files import carry_edit
 from forkq.merge.lines import merge_lines
-from forkq.merge.release import Release
-from tests.tool.support import code
-
-PATH = "demo/core.py"
-
-
-def carry(base, mine, theirs, path=PATH):
-    """*theirs* is a text, or the whole new tree."""
-    before, after = File(base.encode()), File(mine.encode())
-    tree = {
-        name: File(text.encode()) for name, text in (theirs if isinstance(theirs, dict) else {path: theirs}).items()
-    }
-    return carry_edit(Edit(path, before, after, path), Release({path: before}, tree))
-
-
-def texts(changes):
-    return {path: file and file.data.decode() for path, file in changes.items()}
-
-
-def function(*lines, head="def f(self, x):"):
-    return "".join(f"{line}\n" for line in (head, *(f"    {line}" for line in lines)))
-
+from tests.tool.merging import PATH, STAYER, carry, function, texts
 
 # base, the patch's version, upstream's version, the right result
 CERTAIN = {
@@ -394,137 +371,11 @@ def test_uncertain(name):
     assert (carried.proposal is not None) == proposed
 
 
-@pytest.mark.parametrize(
-    "theirs",
-    ["X = 1\ny = g(a, k=2)\n", "X = 1\ny = g(\n    a,\n    k=2,\n)\n", "X = 1\ny = g(a, t=1, k=2)\n"],
-)
-def test_absorbed(theirs):
-    assert carry("X = 1\ny = g(a)\n", "X = 1\ny = g(a, k=2)\n", theirs).status == "upstream"
-
-
-@pytest.mark.parametrize("head", ["if on_cuda():", "with self.lock:"])
-@pytest.mark.parametrize(
-    "body",
-    [
-        ["release(x)"],
-        [
-            "pointer = x.data_ptr()",
-            "code = release(pointer)",
-            "if code.value:",
-            "    log.warning(self.rank, code, 'a')",
-        ],
-    ],
-)
-def test_a_wrapper_that_upstream_took_is_not_added_twice(head, body):
-    wrapped = [head, *(f"    {line}" for line in body)]
-    base, mine = function(*body, "self.done = 1"), function(*wrapped, "self.done = 1")
-    assert carry(base, mine, function(*wrapped, "self.done = 2")).status == "upstream"
-    assert carry(base, mine, function("x.sync()", *wrapped, "self.done = 1")).status == "upstream"
-
-
-@pytest.mark.parametrize("rest", ["z()", "z(1)"])
-def test_a_move_that_upstream_took_deletes_nothing(rest):
-    steps = [f"step_{number}(x)" for number in range(4)]
-    base, mine = function("self.queue = []", *steps, "y()", "z()"), function(*steps, "self.queue = []", "y()", "z()")
-    for theirs in (mine, mine.replace("= []", "= [ ]"), mine.replace("step_0(x)", "step_0( x )")):
-        assert carry(base, mine, theirs.replace("z()", rest)).status == "upstream"
-
-
-def test_lines_that_upstream_put_elsewhere_are_not_doubled_in_silence():
-    added = [f"self.{name}_descale = layer.{name}_scale.expand(shape)" for name in "qkv"]
-    steps = [f"step_{number}(x)" for number in range(8)]
-    theirs = function(*steps, "if x:", *(f"    {line}" for line in added))
-    carried = carry(function(*steps), function(steps[0], *added, *steps[1:]), theirs)
-    assert (carried.status, texts(carried.proposal)) == ("conflict", {PATH: theirs})
-
-
-@pytest.mark.parametrize("head", ["", "class Layer:\n"])
-@pytest.mark.parametrize("new", ["logger = init_logger(__name__)", "eps: float = 1e-6", "register(A)", "def f(): ..."])
-def test_a_short_statement_is_not_doubled_when_the_rest_is_in_doubt(head, new):
-    def module(*lines):
-        return head + "".join(f"{'    ' * bool(head)}{line}\n" for line in lines)
-
-    rest = [f"x{number} = {number}" for number in range(9)]
-    mine, theirs = module(new, *rest, "x8 = 80"), module(*rest[:4], new, *rest[4:])
-    carried = carry(module(*rest), mine, theirs)
-    right = module(*rest[:4], new, *rest[4:], "x8 = 80")
-    assert texts(carried.proposal or carried.changes) == {PATH: right}
-
-
-def test_a_function_that_upstream_took_whole_is_not_edited_again():
-    def module(first, limit):
-        return function(*first, "y = x", "return y") + "\n\n" + "".join(f"x{i} = {i}\n" for i in range(9)) + limit
-
-    base, mine = module(["x()", "x()"], "LIMIT = 1\n"), module(["x()", "x()", "x()"], "LIMIT = 1\nLIMIT = 2\n")
-    theirs = module(["x( )", "x()", "x()"], "LIMIT = 1\n")
-    carried = carry(base, mine, theirs)
-    assert texts(carried.proposal or carried.changes) == {PATH: theirs + "LIMIT = 2\n"}
-
-
-def test_a_statement_that_the_patch_itself_repeats_stays():
-    rest = "".join(f"x{number} = {number}\n" for number in range(9))
-    base, mine = f"reset()\n{rest}", f"reset()\n{rest}reset()\n"
-    carried = carry(base, mine, base.replace("x3 = 3", "x3 = 30"))
-    assert (carried.status, texts(carried.changes)) == ("clean", {PATH: mine.replace("x3 = 3", "x3 = 30")})
-
-
 @pytest.mark.parametrize("gap", [[], [""]])
 def test_new_lines_do_not_slip_behind_another_closing_bracket(gap):
     stock, formatted = ["a = f(x)", "b = (", "    g(x)", ")"], ["a = f(", "    x", ")", *gap, "b = g(x)"]
     carried = carry(function(*stock, "", "z()"), function(*stock, "m = b", "", "z()"), function(*formatted, "", "z()"))
     assert texts(carried.changes) == {PATH: function(*formatted, "m = b", "", "z()")}
-
-
-def test_absorbed_code_with_a_late_import_is_not_added_twice():
-    added = ["m = x + 1", "import optional", "optional.start(m)"]
-    assert carry(*(function(*lines) for lines in (["a()"], ["a()", *added], ["a(1)", *added]))).status == "upstream"
-
-
-def test_a_definition_that_upstream_put_elsewhere_is_not_added_twice():
-    new, rest = "def new():\n    return 1\n", "".join(f"x{i} = {i}\n" for i in range(9))
-    assert carry(rest, rest + new, new + rest).status == "upstream"
-
-
-MOVER = code("""
-    def mover(rows):
-        total = sum(rows)
-        scaled = total * 2
-        return scaled
-""")
-STAYER = "".join(f"SETTING_{number} = {number}\n" for number in range(12))
-
-
-@pytest.mark.parametrize("left", [{PATH: STAYER}, {"demo/core/__init__.py": STAYER}, {}])
-def test_a_moved_function_takes_its_imports_and_helpers_along(left):
-    helper = "def helper(x):\n    return floor(x)\n"
-    mine = "from math import floor\n" + STAYER + helper + MOVER.replace("total * 2", "helper(total)")
-    carried = carry(STAYER + MOVER, mine, left | {"demo/core/math.py": "import os\n" + MOVER})
-    changed = {path: text for path, text in texts(carried.changes).items() if text != left.get(path)}
-    expected = "import os\nfrom math import floor\n" + helper + MOVER.replace("total * 2", "helper(total)")
-    assert (carried.status, carried.path, changed) == ("resolved", "demo/core/math.py", {"demo/core/math.py": expected})
-
-
-def test_no_import_stays_behind_when_upstream_moved_the_function_and_took_the_edit():
-    edited = "from math import floor\n" + MOVER.replace("total * 2", "floor(total)")
-    mine = edited.replace("def mover", STAYER + "def mover")
-    assert carry(STAYER + MOVER, mine, {PATH: "import os\n" + STAYER, "demo/math.py": edited}).status == "upstream"
-
-
-def test_a_function_with_two_heirs_is_a_conflict():
-    carried = carry(
-        STAYER + MOVER, STAYER + MOVER.replace("* 2", "* 3"), {PATH: STAYER, "demo/a.py": MOVER, "demo/b.py": MOVER}
-    )
-    assert carried.status == "conflict"
-
-
-def test_a_conflict_is_shown_in_the_file_that_took_over():
-    rewritten = "".join(f"OTHER_{number} = {number}\n" for number in range(20)) + STAYER[:80].rpartition("\n")[0] + "\n"
-    carried = carry(
-        STAYER + MOVER,
-        STAYER + MOVER.replace("* 2", "* 3"),
-        {"demo/sub/core.py": rewritten + MOVER.replace("* 2", "* 4")},
-    )
-    assert (carried.status, carried.path, len(carried.merge.conflicts)) == ("conflict", "demo/sub/core.py", 1)
 
 
 def test_an_attribute_that_upstream_dropped_is_noticed_although_another_hunk_uses_it_too():
@@ -537,16 +388,6 @@ def test_an_attribute_that_upstream_dropped_is_noticed_although_another_hunk_use
     assert (carried.status, {reason for _, reason in carried.reasons}) == (
         "conflict",
         {"upstream no longer has `self.accepted`"},
-    )
-
-
-def test_a_renamed_file():
-    carried = carry(
-        STAYER + MOVER, STAYER + MOVER.replace("* 2", "* 3"), {"demo/kern.py": "import os\n" + STAYER + MOVER}
-    )
-    assert (carried.status, texts(carried.changes)) == (
-        "merged",
-        {"demo/kern.py": "import os\n" + STAYER + MOVER.replace("* 2", "* 3")},
     )
 
 
@@ -564,58 +405,6 @@ def test_other_files_merge_only_by_their_lines():
     assert (resolved.status, texts(resolved.changes)) == ("resolved", {"requirements.txt": "a # new\n"})
     adjacent = carry("int a;\nint b;\n", "int a;\nlong b;\n", "long a;\nint b;\n", "k.cu")
     assert (adjacent.status, texts(adjacent.proposal)) == ("conflict", {"k.cu": "long a;\nlong b;\n"})
-
-
-def layer(name, dtype="bf16", block=128):
-    lines = ["self.size = x", "self.bias = None", f"self.dtype = '{dtype}'", f"self.block = {block}", "self.cache = {}"]
-    return f"class {name}:\n" + "".join(f"    {line}" for line in function(*lines).splitlines(True))
-
-
-def test_an_edit_stays_in_its_class_when_upstream_adds_a_look_alike():
-    carried = carry(layer("Column"), layer("Column", "int8"), layer("Row") + layer("Column", block=256))
-    assert texts(carried.changes) == {PATH: layer("Row") + layer("Column", "int8", 256)}
-
-
-def test_a_conflict_is_marked_in_its_own_class_and_not_in_the_look_alike():
-    carried = carry(layer("Column"), layer("Column", "int8"), layer("Row") + layer("Column", "fp8"))
-    assert carried.marked.data.decode().startswith(layer("Row") + "class Column")
-
-
-@pytest.mark.parametrize("name", ["Row", "Column"])
-def test_a_removed_file_is_not_taken_for_a_similar_new_one(name):
-    def module(name, kind, dtype="bf16"):
-        return f"KIND = '{kind}'\n" + STAYER + layer(name, dtype).replace("class Column", "def column()")
-
-    carried = carry(module("Column", "c"), module("Column", "c", "int8"), {"demo/other.py": module(name, "r")})
-    assert carried.status == "conflict"
-
-
-def test_a_constant_of_the_file_that_the_code_moved_to_is_another_one():
-    mine = "LIMIT = 1\n" + MOVER.replace("* 2", "* LIMIT")
-    carried = carry("LIMIT = 1\n" + MOVER, mine, {PATH: "LIMIT = 1\n", "demo/math.py": "LIMIT = 64\n" + MOVER})
-    assert (carried.status, carried.proposal) == ("conflict", None)
-
-
-@pytest.mark.parametrize(
-    ("theirs", "expected"),
-    [
-        (
-            function("self.wire(x)") + function("y = x.lamps", "self.delay = 30", head="def wire(self, x):"),
-            function("self.wire(x)") + function("y = x.lamps", "self.delay = 90", head="def wire(self, x):"),
-        ),
-        (
-            function("wire(self)") + function("room.delay = 30", head="def wire(room):"),
-            function("wire(self)") + function("room.delay = 90", head="def wire(room):"),
-        ),
-        (
-            function("y = x.lamps", "self.delay = 30", head="def renamed(self, x):"),
-            function("y = x.lamps", "self.delay = 90", head="def renamed(self, x):"),
-        ),
-    ],
-)
-def test_code_that_went_to_another_definition_gets_a_proposal(theirs, expected):
-    carried = carry(*(function("y = x.lamps", f"self.delay = {delay}") for delay in (30, 90)), theirs)
-    assert (carried.status, texts(carried.proposal)) == ("conflict", {PATH: expected})
 
 
 def test_a_proposed_entry_keeps_its_side_of_one_that_upstream_edited():
@@ -636,31 +425,10 @@ def test_upstreams_own_way_to_set_an_attribute_is_proposed_in_place_of_the_patch
     assert texts(carry(base, mine, theirs).proposal) == {PATH: theirs}
 
 
-def test_a_commented_function_that_upstream_took_whole_needs_no_person():
-    base, mine = function("a = old(x)", "check(a)", "return a"), function("# Why.", "b = new(x, 1)", "return b")
-    assert carry(base, mine, mine.replace("(x, 1)", "(x,1)")).status == "upstream"
-
-
 def test_an_alias_goes_below_its_target():
     target = "def by_sea(): ...\n"
     carried = carry("x = 1\n", f"x = 1\n{target}default = by_sea\n", f"x = 1\ndef other(): ...\n{target}")
     assert texts(carried.changes) == {PATH: f"x = 1\ndef other(): ...\n{target}default = by_sea\n"}
-
-
-def test_two_files_of_one_name_are_not_mixed():
-    mine, theirs = File(b"import math\nif math.pi:\n    UNIT = 1\n"), File(b"import math\nif math.e:\n    DEPTH = 3\n")
-    carried = carry_edit(Edit(PATH, None, mine, PATH), Release({}, {PATH: theirs}))
-    assert (carried.status, carried.proposal) == ("conflict", None)
-
-
-def test_an_edit_of_c_does_not_land_in_a_look_alike_function():
-    def kernel(name, value=1, last="d"):
-        return (
-            f"void {name}(int x) {{\n  a();\n  b();\n  c();\n  set({value});\n  e();\n  f();\n  g();\n  {last}();\n}}\n"
-        )
-
-    carried = carry(kernel("one"), kernel("one", 2), kernel("two") + kernel("one", 3).replace("  ", "\t"), "k.cu")
-    assert carried.status == "conflict"
 
 
 def test_generated_pairs_of_edits_merge_rightly_or_stop():
