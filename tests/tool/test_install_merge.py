@@ -48,6 +48,21 @@ def test_it_changes_nothing_unless_every_patch_passes(patched, tmp_path, fault):
     assert snapshot(site) == before
 
 
+@pytest.mark.parametrize(
+    ("source", "status"), [("LIMITS = (1, 2)", 0), ("from demo.util import LIMITS", 3)], ids=["its own", "the engine's"]
+)
+def test_without_the_cache_a_doubt_about_a_kernel_stops_only_if_it_uses_the_engine(user, tmp_path, source, status):
+    user.pin("1.0", files(OLD) | {"demo/util.py": "LIMITS = (1, 2, 3)\n"})
+    (user.root / "kernels").mkdir(exist_ok=True)
+    (user.root / "kernels/tiles.py").write_text(f"{source}\n\n\ndef last():\n    return LIMITS[2]\n")
+    user.change("new", "from demo.forkq_kernels.tiles import last\n\nLAST = last\n", None, "demo/new.py")
+    shutil.rmtree(tmp_path / "cache")
+    shutil.rmtree(user.wheels)
+    site = installed(tmp_path, NIGHTLY, files(MAIN) | {"demo/util.py": "LIMITS = (1, 2)\n"})
+    output = user.run("apply", "--merge", "--site", site, status=status)
+    assert ("Index 2 is out of bounds" in output) == bool(status)
+
+
 def test_the_nearest_series_is_the_one_with_the_most_files_in_common(user, tmp_path):
     user.pin("1.0", files(OLD)).pin("2.0", files(MAIN))
     site = installed(tmp_path, "0.1.dev1", files(MAIN) | {"demo/later.py": "x = 1\n"})

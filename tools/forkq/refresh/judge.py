@@ -76,6 +76,10 @@ class Judge:
         findings = examine(stack, self.kernels, types=True, modules=modules)
         if not self.certain_only:
             edits = stack.edits() + _adapters(stack, modules)
+            if not any(old.steps for old in self.old):
+                # No old series excuses a doubt here, and no release causes one in a kernel that does not name it.
+                kernels = stack.upstream.carrying(self.kernels).keys() - {edit.path for edit in edits}
+                findings = [finding for finding in findings if finding.certain or finding.path not in kernels]
             seen = {(finding.subject, finding.path, finding.line) for finding in findings}
             findings += changed_calls(edits, modules, self._old_modules, self._stock, self._sources)
             findings += changed_overrides(edits, modules, self._old_modules, self._sources)
