@@ -36,8 +36,13 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
             (length,) = struct.unpack("<Q", file.read(8))
             if length > MAX_HEADER_BYTES:
                 raise ValueError("no header; it may be a Git LFS pointer or an error page")
-            return from_metadata(json.loads(file.read(length)))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, struct.error) as error:
+            header = json.loads(file.read(length))
+        tensors = from_metadata(header)
+        size = 8 + length + max((header[name]["data_offsets"][1] for name in tensors), default=0)
+        if path.stat().st_size < size:
+            raise ValueError(f"it ends after {path.stat().st_size} of {size} bytes")
+        return tensors
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
         raise CheckpointError(f"{path} is not a readable safetensors file ({error}). Download it again.") from error
 
 

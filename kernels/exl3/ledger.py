@@ -9,7 +9,7 @@ from torch import Tensor
 from .architectures import RENAMED
 from .embeddings import GROUP, decode_table
 from .format import Exl3Error, reconstruct, unpack_signs
-from .headers import MISMATCH, SUFFIXES, Layer
+from .headers import ADVICE, MISMATCH, SUFFIXES, Layer
 from .names import SPLIT, in_tower, normal_form
 from .pack import Matrix, Pack
 from .shards import padded
@@ -19,6 +19,7 @@ Claims = list[tuple[str, Receiver]]  # the name of a tensor, and what takes it
 
 # What a quantized matrix supersedes. The converter and overlays may leave these in the files.
 SUPERSEDED = ("weight", "bias", "weight_scale", "weight_scale_inv", "scale")
+SLICES = "Only vLLM's NVIDIA model of DeepSeek-V4 has such slices: use an NVIDIA GPU, and a wheel with dsv4-exl3."
 
 
 class Ledger:
@@ -53,7 +54,9 @@ class Ledger:
         for name in sorted(own - taken):
             expected = towers if in_tower(name) else whole or pack.block(name) in built
             if expected and not pack.is_head(name):  # the converter adds a head to models with tied embeddings
-                raise Exl3Error(f"No layer of the model takes {name}.trellis. {MISMATCH}")
+                raise Exl3Error(
+                    f"No layer of the model takes {name}.trellis. {SLICES if '.slice.' in name else MISMATCH}"
+                )
         unused = {*pack.stored.layers, *pack.stored.tables} - taken
         self._dropped |= {f"{name}.{suffix}" for name in unused for suffix in (*SUFFIXES, "signs", "bias")}
         originals = {normal_form(original, pack.depth) for name in own for original in _originals(name)}
@@ -70,6 +73,7 @@ class Ledger:
                 raise Exl3Error(f"Two files of the pack hold {name}. Remove the stale one.")
             self._arrived.add(name)
             if name in self._receivers:
+                _check_values(name, tensor)
                 for receiver in self._receivers[name]:
                     receiver(tensor)
             elif name.rpartition(".")[2] in SUFFIXES:
@@ -87,6 +91,20 @@ class Ledger:
                 f"{missing[0]} is in the pack's headers, but was never loaded ({len(missing)} such tensors). "
                 "Load the pack with the default load format."
             )
+
+
+def _check_values(name: str, tensor: Tensor) -> None:
+    """Any bits decode, so the zeros that an interrupted download leaves in a file would be served as weights.
+
+    No quantizer writes a tile of zeros, which decodes to a large constant. One tile of each row of tiles is read.
+    An output's scale may be zero, as for padding.
+    """
+    suffix = name.rpartition(".")[2]
+    if suffix in ("suh", "svh") and not tensor.isfinite().all():
+        raise Exl3Error(f"{name} has scales that are not finite. {ADVICE}")
+    hole = suffix == "trellis" and tensor.dim() == 3 and not tensor[:, -1].any(-1).all()
+    if hole or (suffix == "suh" and not tensor.any()):
+        raise Exl3Error(f"{name} is filled with zeros, at least in part, as after an interrupted download. {ADVICE}")
 
 
 def _originals(name: str) -> Iterator[str]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .architectures import LOSES_ROUTING_BIAS
 from .dense import output_parts
 from .format import Exl3Error
-from .headers import ADVICE, Layer
+from .headers import MISMATCH, Layer
 from .ledger import Claims, Ledger, decoded_table, decoded_weight, joined_bias
 from .pack import ROUTING_BIAS, Pack, is_padded, member_sizes
 from .storage import write
@@ -102,7 +102,10 @@ class ClosedLoader:
                 unfilled.add(name)
         # A loader may report an optional parameter as loaded and leave it at its default.
         if missing := sorted(unfilled - set(loaded or ())):
-            raise Exl3Error(f"No tensor of the pack fills the model's {missing[0]} ({len(missing)} in all). {ADVICE}")
+            raise Exl3Error(
+                f"No tensor of the pack fills the model's {missing[0]} ({len(missing)} in all). {MISMATCH} If it does, "
+                "download or convert the checkpoint again."
+            )
         return loaded
 
     def _watched(self) -> dict[str, nn.Parameter]:

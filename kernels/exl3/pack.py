@@ -1,16 +1,20 @@
 """One model's view of a pack: which stored matrices make up each of its layers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from .architectures import output_factor, text_config
-from .format import Exl3Error
+from .format import CODEBOOKS, Exl3Error
 from .headers import ADVICE, FLOATS, MISMATCH, Catalog, Layer
 from .names import HEAD, SPLIT, Index, in_drafter, in_tower, layer_number, normal_form
 from .shards import Cut, padded
 
 ROUTING_BIAS = ".e_score_correction_bias"
+MTP_PARTS = {"eh_proj", "enorm", "hnorm"}  # what an MTP layer has, and a decoder layer has not
+
+logger = logging.getLogger(__name__)
 
 
 class Plain(NamedTuple):
@@ -41,6 +45,8 @@ class Pack:
             if own(name)
         }
         _check_markers(layers.values(), (config.get("quantization_config") or {}).get("codebook"))
+        if not drafter:
+            _check_depth(catalog, self.depth)
         self.layers = Index(layers, self.depth)
         self.tables = Index({name: name for name in catalog.tables if own(name)}, self.depth)
         shapes = {name: catalog.tensors[f"{name}.weight"].shape for name in catalog.weights if own(name)}
@@ -138,13 +144,35 @@ class Pack:
             )
 
 
-def _check_markers(layers: Iterable[Layer], codebook: str | None) -> None:
+def _check_markers(layers: Collection[Layer], codebook: str | None) -> None:
     """The codebook 3inst has no marker, so a matrix that has lost its marker would decode to noise."""
-    if codebook in ("mcg", "mul1") and (bare := next((m for m in layers if m.codebook == "3inst"), None)):
+    if codebook and codebook not in CODEBOOKS:
         raise Exl3Error(
-            f"{bare.name}.{codebook} is missing, though config.json names that codebook. {ADVICE} If the pack mixes "
-            "codebooks on purpose, remove `codebook` from its quantization_config."
+            f"config.json names the EXL3 codebook {codebook!r}, which is not supported. Use a pack that was "
+            f"converted with one of {', '.join(CODEBOOKS)}."
         )
+    bare = [layer for layer in layers if layer.codebook == "3inst"]
+    if bare and codebook in ("mcg", "mul1"):
+        raise Exl3Error(
+            f"{bare[0].name}.{codebook} is missing, though config.json names that codebook. {ADVICE} If the pack "
+            "mixes codebooks on purpose, remove `codebook` from its quantization_config."
+        )
+    if 0 < len(bare) < len(layers):
+        logger.warning(
+            "%d of this EXL3 pack's %d matrices, such as %s, have no codebook marker and are read as 3inst. Unless "
+            "the pack mixes codebooks on purpose, it is damaged.",
+            len(bare),
+            len(layers),
+            bare[0].name,
+        )
+
+
+def _check_depth(catalog: Catalog, depth: int) -> None:
+    """Some models number their MTP layers on from the last decoder layer. Nothing else beyond it is a leftover."""
+    mtp = {layer_number(name) for name in catalog.tensors if MTP_PARTS.intersection(name.split("."))}
+    for name in catalog.layers:
+        if in_drafter(name, depth) and "mtp" not in name.split(".") and layer_number(name) not in mtp:
+            raise Exl3Error(f"config.json gives the model {depth} layers, but the pack has {name}.trellis. {MISMATCH}")
 
 
 def is_float(matrix: Matrix | None) -> bool:

@@ -46,3 +46,10 @@ def test_names_a_damaged_index(tmp_path, index, named):
     (tmp_path / INDEX).write_text(index)
     with pytest.raises(CheckpointError, match=named):
         read_headers(tmp_path)
+
+
+def test_names_a_file_that_ends_early(tmp_path):
+    save_file({"a": torch.zeros(8)}, path := tmp_path / "cut.safetensors")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(CheckpointError, match=r"cut\.safetensors .*it ends after \d+ of \d+ bytes"):
+        read_headers(tmp_path)

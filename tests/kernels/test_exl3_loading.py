@@ -60,10 +60,16 @@ def test_an_ambiguous_name_matches_only_as_it_stands():
 
 @pytest.mark.parametrize("stored", ["mtp.layers.0.o", "mtp.0.o", "model.layers.2.o", "model.mtp.layers.0.o"])
 def test_a_drafter_and_its_target_see_only_their_own_layers(stored):
-    tensors = quantized(stored, "model.layers.0.o")
+    tensors = quantized(stored, "model.layers.0.o") | {"model.layers.2.enorm.weight": torch.ones(2)}
     assert pack_of(tensors).layers["layers.0.o"].name == "model.layers.0.o"
     for prefix in ("model.layers.0.o", "model.layers.2.mtp_block.o"):
         assert pack_of(tensors, drafter=True).layers[prefix].name == stored
+
+
+@pytest.mark.parametrize("beyond", ["model.layers.2.o", "model.layers.7.o"])
+def test_a_layer_beyond_the_configs_depth_is_refused_unless_it_is_an_mtp_layer(beyond):
+    with pytest.raises(Exl3Error, match=f"gives the model 2 layers, but the pack has {beyond}.trellis"):
+        pack_of(quantized("model.layers.0.o", beyond, "model.layers.3.eh_proj"), num_mtp_modules=3)
 
 
 def test_w1_is_a_fused_layer_only_if_the_pack_has_both_parts():
@@ -143,12 +149,40 @@ def test_an_ordinary_tensor_in_two_files_is_refused():
         list(Ledger(pack_of(tensors)).route([*tensors.items()] * 2, once=True))
 
 
-def test_a_lost_codebook_marker_is_refused_where_the_config_names_the_codebook():
+def test_a_lost_codebook_marker_is_refused_where_the_config_names_the_codebook(caplog):
     tensors = quantized("a", "b")
+    assert pack_of(tensors).layers and not caplog.text
     del tensors["b.mcg"]
-    assert pack_of(tensors).layers["b"].codebook == "3inst"
+    assert pack_of(tensors).layers["b"].codebook == "3inst" and "such as b, have no codebook marker" in caplog.text
     with pytest.raises(Exl3Error, match=r"b\.mcg is missing"):
         pack_of(tensors, quantization_config={"codebook": "mcg"})
+
+
+def test_an_unknown_codebook_is_refused():
+    with pytest.raises(Exl3Error, match="codebook 'mul2', which is not supported"):
+        pack_of(quantized("a"), quantization_config={"codebook": "mul2"})
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "value", "message"),
+    [
+        ("a.trellis", (-1, -1), 0, "filled with zeros"),
+        ("a.trellis", 3, 0, "filled with zeros"),
+        ("a.suh", slice(None), 0, "filled with zeros"),
+        ("a.svh", 5, torch.inf, "not finite"),
+        ("a.suh", 5, torch.nan, "not finite"),
+    ],
+)
+def test_values_that_no_quantizer_writes_are_refused(name, where, value, message):
+    tensors = quantized("a")
+    tensors[name][where] = value
+    with pytest.raises(Exl3Error, match=f"{name} .*{message}"):
+        list(claiming(pack_of(tensors), "a").route(tensors.items()))
+
+
+def test_slices_that_no_layer_takes_name_the_patch_for_them():
+    with pytest.raises(Exl3Error, match="a wheel with dsv4-exl3"):
+        claiming(pack_of(quantized("layers.0.attn.wo_a.slice.0"))).close(whole=True, towers=False)
 
 
 def test_two_layers_cannot_claim_one_tensor():
