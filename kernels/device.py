@@ -15,6 +15,8 @@ from triton.language.target_info import cuda_capability_geq
 from . import tuning
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Gluon is experimental, and changes between releases. Under any other, the plain Triton kernels serve.
+KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
 class Gpu(NamedTuple):
@@ -38,6 +40,11 @@ class Gpu(NamedTuple):
     def is_hopper(self) -> bool:
         """Only Hopper has ``wgmma``, the warp-group matrix instructions."""
         return self.arch == 90
+
+    @property
+    def has_gluon(self) -> bool:
+        """Whether the kernels that drive ``wgmma`` through Gluon serve. The interpreter cannot run them."""
+        return self.is_hopper and KNOWN_GLUON and not INTERPRETED.value
 
 
 _ASSUMED: ContextVar[Gpu | None] = ContextVar("assumed_gpu", default=None)

@@ -16,6 +16,7 @@ class LaunchConfig(NamedTuple):
     num_warps: int
     num_stages: int
     tma: bool = False  # load the operands through TMA descriptors, not through pointers
+    gluon: bool = False  # take the family's ``wgmma`` kernel; block FP8 chooses it by the scales
 
     # Block FP8
     steps_per_program: int = 0
@@ -27,6 +28,7 @@ class LaunchConfig(NamedTuple):
     fragment_width: int = 4  # see trellis.operand_order
     split_halves: bool = False  # see trellis.decode_strips
     integer: bool = False  # multiply mul1's hashes without decoding them; see integer_gemm
+    k_warps: int = 0  # warps that take turns along the inputs; any but 0 selects decode_gemm
     pdl: bool = False  # start while the previous kernel runs, which may spread the programs unevenly over the GPU
 
     def settings(self) -> dict[str, object]:

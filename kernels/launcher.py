@@ -18,13 +18,14 @@ def launch(
     kernel: Any,
     grid: tuple[int, int, int],
     tensors: tuple[Tensor | None, ...],
-    counts: tuple[int, ...],
+    counts: tuple[object, ...],
     scalars: tuple[object, ...],
     **options: object,
 ) -> None:
     """The kernel's parameters are ``tensors``, of which the last is its output, then ``counts``, then ``scalars``.
 
     ``counts`` change from batch to batch. They must be below 2³¹, and listed in the kernel's ``do_not_specialize``.
+    A TMA descriptor may be among them if ``scalars`` determine its type and tile.
     If the output is a meta tensor, the kernel is compiled and loaded but not run.
     """
     if INTERPRETED.value:

@@ -21,7 +21,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import triton
+
 from bench.absent_gpu import AbsentGpu
+from tests.kernels.machine_code import disassemble, wgmma_races
 
 ROOT = Path(__file__).parents[2]
 SHARED_LIMIT = {
@@ -42,7 +45,7 @@ class Compiled(NamedTuple):
     registers: int  # per thread
     spilled: int  # bytes of stack per thread
     ptx: str
-    cubin: bytes
+    sass: str
 
 
 def in_child(mode, function, archs):
@@ -65,23 +68,22 @@ def compile_launches(function, archs=(80, 90, 120, 121)):
     """Call ``function(arch)`` for each architecture, and return every distinct kernel that it launches."""
     kernels = [Compiled(*fields) for fields in in_child("compile", function, archs)]
     assert {kernel.arch for kernel in kernels} == set(archs), f"{function.__name__} launched no kernel"
+    for kernel in kernels:
+        assert not wgmma_races(kernel.sass), kernel[:5]
     return kernels
 
 
 def describe(kernel):
-    import triton
-
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        sass = disassemble(file.name)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     meta = kernel.metadata
-    return kernel.name, meta.target.arch, meta.shared, registers, stack, kernel.asm["ptx"], kernel.asm["cubin"]
+    return kernel.name, meta.target.arch, meta.shared, registers, stack, kernel.asm["ptx"], sass
 
 
 def main(mode, path, name, result, *archs):
-    import triton
-
     gpu, kernels, run = AbsentGpu(), {}, triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
