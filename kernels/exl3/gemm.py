@@ -1,4 +1,7 @@
-"""Rotated activations times Q, decoding the trellis on the fly. It serves dense layers and routed experts."""
+"""Rotated activations times Q, decoding the trellis on the fly. It serves dense layers and routed experts.
+
+The kernel here takes any bit rate on any GPU. ``multiply`` also launches the faster ones for whole bit rates.
+"""
 
 from typing import NamedTuple
 
@@ -10,6 +13,7 @@ from torch import Tensor
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from ..launch_config import LaunchConfig
 from ..launcher import launch
+from .decode_gemm import decode_gemm
 from .format import TILE
 from .integer_gemm import integer_gemm
 from .packed import Packed
@@ -82,6 +86,10 @@ def _trellis_gemm(
         if SPLIT_HALVES:
             values = tl.interleave(values.T, values.T).T
         total = tl.dot(q, values, total)
+        if PTX:
+            # Any use of the sums makes Triton wait for them here. Otherwise it leaves a wgmma in flight, whose left
+            # operand the next step's decoding may overwrite.
+            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=True, pack=1)
         tiles += step_words
         x += BLOCK_K
     tl.store(
@@ -93,6 +101,11 @@ def multiply(x: Tensor, weight: Packed, config: LaunchConfig, routes: Routes | N
     """Partial sums [split_k, rows, N] of ``x Q``, from the result of ``rotate_in``."""
     rows, inputs, outputs = x.shape[1], weight.inputs, weight.outputs
     partials = x.new_empty(config.split_k, rows, outputs, dtype=torch.float32)
+    if config.gluon:
+        from . import wgmma
+
+        wgmma.multiply(x, weight, config, partials)
+        return partials
     order, blocks = routes or (None, None)
     row_blocks = -(-rows // config.block_m) if blocks is None else blocks.shape[0]
     has_ptx = gpu_of(x.device).has_ptx
@@ -100,15 +113,16 @@ def multiply(x: Tensor, weight: Packed, config: LaunchConfig, routes: Routes | N
         _, _, tiles, width = run.trellis.shape
         settings: tuple[object, ...]
         if config.integer:
-            if run.trellis.data_ptr() % 16:
-                raise ValueError("the trellis must start at a multiple of 16 bytes")
-            settings = width // TILE, config.block_m, config.block_n, config.num_warps
+            kernel, settings = integer_gemm, (width // TILE, *config[:2], config.num_warps)
+        elif config.k_warps:
+            kernel, settings = decode_gemm, (width // TILE, run.codebook, *config[:2], config.num_warps, config.k_warps)
         else:
+            kernel = _trellis_gemm
             settings = width, run.codebook, *config[:3], config.fragment_width, has_ptx, config.split_halves
         launch(
-            integer_gemm if config.integer else _trellis_gemm,
+            kernel,
             (tiles * TILE // config.block_n, config.split_k, row_blocks),
-            (x, run.trellis, run.places, order, blocks, partials),
+            (x, run.trellis if kernel is _trellis_gemm else run.aligned_trellis, run.places, order, blocks, partials),
             (rows,),
             (inputs, outputs, run.column, tiles * TILE, weight.starts, *settings),
             num_warps=config.num_warps,

@@ -1,11 +1,9 @@
-"""A few rows times a mul1 trellis on the integer tensor cores, without decoding it. Only a tuning table selects it.
+"""A few rows times a mul1 trellis on the integer tensor cores, without decoding it. See ``strips``.
 
 A mul1 weight is linear in the sum of its hash's four bytes. So the hash is a uint8 operand as it stands, against an
 int8 activation that is repeated four times. The activations come in the two planes of ``planes``.
 
-The kernel is written thread by thread (see ``warp``). Lane 4·g + t takes strip g (see ``trellis``) of the input tiles t
-and t + 4 of a block of 128 inputs. The eight columns of an MMA are both planes of four rows. The warps of a program
-take turns along the inputs, and each loads its next block into the registers that this one frees.
+The eight columns of an MMA are both planes of four rows. The warps of a program take turns along the inputs.
 """
 
 import triton
@@ -13,32 +11,17 @@ import triton.language as tl
 
 from ..device import release_next_kernel, wait_for_previous_kernel
 from .planes import LOW_STEPS, RECORD_WORDS
+from .strips import add_warps, row_block, rows_in, stack, states_of, with_previous_word
 from .trellis import member_of
-from .warp import funnel_shift, load_words, mma_u8_s8, pick_bytes, shuffle
+from .warp import keep_order, load_words, mma_u8_s8, pick_bytes
 
 
 @triton.jit
 def _hashes(words: tl.tuple, lane: tl.tensor) -> tl.tuple:
-    """Of the 32 states of a strip, which has a word for each bit of the rate."""
-    BITS: tl.constexpr = len(words)
-    words = (shuffle(words[BITS - 1], (lane + 28) % 32),) + words  # noqa: RUF005 (Triton has no unpacking)
-    states: tl.tuple = ()
+    states = states_of(with_previous_word(words, lane), 8 % len(words) > 0)
     hashes: tl.tuple = ()
-    for end in tl.static_range(BITS, 33 * BITS, BITS):
-        low, high = words[(end + 31) // 32], words[(end - 1) // 32]
-        window = funnel_shift(low, high, -end % 8)  # states whole bytes apart share it
-        if -end % 32 < 8:
-            state = window & 0xFFFF
-        elif -end % 32 < 16:
-            state = pick_bytes(window, window & 0, 0x4421)
-        elif -end % 32 < 24:
-            state = window >> 16
-        elif 8 % BITS == 0 and end > 8:  # the state one byte earlier has the upper byte, and zeros
-            state = pick_bytes(window, states[(end - 8) // BITS - 1], 0x7743)
-        else:
-            state = funnel_shift(low, high, -end % 32) & 0xFFFF
-        states += (state,)
-        hashes += (state * 0x83DCD12D,)
+    for index in tl.static_range(32):
+        hashes += (states[index] * 0x83DCD12D,)
     return hashes
 
 
@@ -53,7 +36,6 @@ def _repeated(words: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _multiply_strips(hashes: tl.tuple, inputs: tl.tuple, sums: tl.tuple) -> tl.tuple:
-    """State 8·p + 4·h + 2·q + i of a strip is input 8·q + 2·p + i of its output h."""
     for j in tl.static_range(32):
         if j & 5 == 0:
             a = hashes[j], hashes[j + 4], hashes[j + 1], hashes[j + 5]
@@ -67,30 +49,9 @@ def _load_records(planes: tl.tuple, scales: tl.tuple, block: tl.tensor, wanted: 
     result: tl.tuple = ()
     for group in tl.static_range(len(planes)):
         plane = planes[group] + block * RECORD_WORDS
-        scale = load_words(scales[group] + block * RECORD_WORDS, wanted, 2)
-        result += (load_words(plane, wanted, 4), load_words(plane + 16, wanted, 4), scale)
+        scale = load_words(scales[group] + block * RECORD_WORDS, wanted, 2, False)
+        result += (load_words(plane, wanted, 4, False), load_words(plane + 16, wanted, 4, False), scale)
     return result
-
-
-@triton.jit
-def _stack(values: tl.tuple) -> tl.tensor:
-    """[threads, len(values)]."""
-    for _ in tl.static_range(4):
-        if len(values) > 1:
-            joined: tl.tuple = ()
-            for index in tl.static_range(len(values) // 2):
-                joined += (tl.join(values[index], values[index + len(values) // 2]),)
-            values = joined
-    return values[0].reshape(values[0].shape[0], values[0].numel // values[0].shape[0])
-
-
-@triton.jit
-def _rows(slot: tl.tensor, first: tl.tensor, count: tl.tensor, order: tl.tensor) -> tl.tensor:
-    """Slots beyond the last row repeat it."""
-    row = first + tl.minimum(slot, count - 1)
-    if order is not None:
-        row = tl.load(order + row)
-    return row.to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -121,29 +82,20 @@ def integer_gemm(
     start, stop = all_blocks * split // splits, all_blocks * (split + 1) // splits
     column = first_output + tl.program_id(0) * BLOCK_N
     row_words = run_outputs // 16 * TILE_WORDS  # from one input tile to the next
-    words = trellis.to(tl.pointer_type(tl.uint32)) + tl.program_id(0) * (TILES * TILE_WORDS)
-    if blocks is None:
-        first = tl.program_id(2) * BLOCK_M
-        count = rows - first
-    else:
+    turn_words = (8 * WARPS) * row_words.to(tl.int64)
+    expert, first, count = row_block(places, blocks, rows, BLOCK_M)
+    if count <= 0:
         wait_for_previous_kernel()
-        blocks += 4 * tl.program_id(2)
-        expert, first, count = tl.load(blocks), tl.load(blocks + 1), tl.load(blocks + 2)
-        if count == 0:
-            return
-        if places is not None:
-            expert = tl.load(places + expert)
-            if expert < 0:
-                return
-        words += expert.to(tl.int64) * (inputs // 16) * row_words
+        return
 
     block = start + thread // 32
-    words += (8 * block + lane % 4).to(tl.int64) * row_words + lane // 4 * BITS
+    words = trellis.to(tl.pointer_type(tl.uint32)) + (expert * (inputs // 16) + 8 * block + lane % 4) * row_words
+    words += tl.program_id(0) * (TILES * TILE_WORDS) + lane // 4 * BITS
     strips: tl.tuple = ()
     for index in tl.static_range(2 * TILES):
-        strips += (load_words(words + index // TILES * 4 * row_words + index % TILES * TILE_WORDS, block < stop, BITS),)
-    wait_for_previous_kernel()
-    release_next_kernel()
+        strips += (
+            load_words(words + index // TILES * 4 * row_words + index % TILES * TILE_WORDS, block < stop, BITS, True),
+        )
 
     records = records.to(tl.pointer_type(tl.uint32))
     records += member_of(column, starts).to(tl.int64) * rows * all_blocks * RECORD_WORDS
@@ -151,11 +103,12 @@ def integer_gemm(
     scales: tl.tuple = ()
     for group in tl.static_range(GROUPS):
         operand, result = (
-            _rows(4 * group + lane // 8, first, count, order),
-            _rows(4 * group + lane % 4, first, count, order),
+            rows_in(4 * group + lane // 8, first, count, order),
+            rows_in(4 * group + lane % 4, first, count, order),
         )
         planes += (records + operand * all_blocks * RECORD_WORDS + lane // 4 % 2 * 32 + lane % 4 * 4,)
         scales += (records + result * all_blocks * RECORD_WORDS + 64,)
+    wait_for_previous_kernel()
     x = _load_records(planes, scales, block, block < stop)
     zero = tl.zeros((32 * WARPS,), tl.int32)
     totals: tl.tuple = ()  # by group, tile and half of the tile
@@ -164,7 +117,7 @@ def integer_gemm(
 
     for _ in range(start, stop, WARPS):
         more = block + WARPS < stop
-        words += (8 * WARPS) * row_words.to(tl.int64)
+        words += turn_words
         # Each sum starts at the offset, which centers the hashes. That also keeps both planes' total within int32.
         sums: tl.tuple = ()
         for index in tl.static_range(TILES * GROUPS):
@@ -175,15 +128,17 @@ def integer_gemm(
             operands: tl.tuple = ()
             for group in tl.static_range(GROUPS):
                 operands += (_repeated(x[3 * group + half]),)
-            if half == 1:
+            if half == 0:
                 next_x = _load_records(planes, scales, block + WARPS, more)
             next_sums: tl.tuple = ()
             for tile in tl.static_range(TILES):
                 hashes = _hashes(strips[half * TILES + tile], lane)
                 for group in tl.static_range(GROUPS):
                     next_sums += (_multiply_strips(hashes, operands[group], sums[tile * GROUPS + group]),)
-                next_strips += (load_words(words + half * 4 * row_words + tile * TILE_WORDS, more, BITS),)
+                next_strips += (load_words(words + half * 4 * row_words + tile * TILE_WORDS, more, BITS, True),)
             sums = next_sums
+            if half == 0:
+                keep_order(lane)
         next_totals: tl.tuple = ()
         for group in tl.static_range(GROUPS):
             scale = tl.where(block < stop, x[3 * group + 2][0].to(tl.float32, bitcast=True), 0.0)
@@ -192,9 +147,10 @@ def integer_gemm(
                 exact = own[index % 2 * 2] * LOW_STEPS + own[index % 2 * 2 + 1]
                 next_totals += (totals[group * 2 * TILES + index] + exact.to(tl.float32) * scale,)
         strips, x, totals, block = next_strips, next_x, next_totals, block + WARPS
+    release_next_kernel()
 
-    for group in tl.static_range(GROUPS):
-        total = tl.sum(_stack(totals[group * 2 * TILES : (group + 1) * 2 * TILES]).reshape(WARPS, 8, 4, 2 * TILES), 0)
-        slot = 4 * group + tl.arange(0, 4)[:, None]
-        target = partials + (split * rows + _rows(slot, first, count, order)) * outputs + column
-        tl.store(target + tl.arange(0, BLOCK_N)[None, :], total.permute(1, 2, 0).reshape(4, BLOCK_N), mask=slot < count)
+    # Axes: group, half of a tile, warp, strip, row.
+    total = stack(totals).reshape(GROUPS, 2 * TILES, WARPS, 8, 4).permute(0, 4, 1, 3, 2)
+    slot = tl.arange(0, BLOCK_M)[:, None]
+    target = partials + (split * rows + rows_in(slot, first, count, order)) * outputs + column
+    tl.store(target + tl.arange(0, BLOCK_N)[None, :], add_warps(total, BLOCK_M, BLOCK_N), mask=slot < count)

@@ -56,7 +56,13 @@ def fused_linear(
     x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, config: LaunchConfig | None = None
 ) -> None:
     config = config or gemm_config(weight.shape, len(x), gpu_of(x.device))
-    rotate_out(multiply(rotate_in(x, weight, config), weight, config), weight, bias, out)
+    x = rotate_in(x, weight, config)
+    if config.gluon:
+        from . import wgmma
+
+        if wgmma.can_rotate_out(config):
+            return wgmma.multiply(x, weight, config, out, True, bias)
+    rotate_out(multiply(x, weight, config), weight, bias, out)
 
 
 def dequantized_linear(

@@ -19,6 +19,13 @@ class Run(NamedTuple):
     def outputs(self) -> int:
         return self.trellis.shape[2] * TILE
 
+    @property
+    def aligned_trellis(self) -> Tensor:
+        """For the kernels that load 16 bytes at a time."""
+        if self.trellis.data_ptr() % 16:
+            raise ValueError("the trellis must start at a multiple of 16 bytes")
+        return self.trellis
+
 
 class Shape(NamedTuple):
     """What the choice of a launch configuration knows about a weight."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from ..launch_config import LaunchConfig
 from ..launcher import launch
+from .decode_gemm import store_fragments
 from .format import BLOCK
 from .packed import Packed
 from .planes import RECORD_WORDS, store_records
@@ -39,6 +40,8 @@ def store_operand(
     """Write fp32 [rows, 128] as block ``program_id(1)`` of these rows of a tensor from ``new_operand``."""
     if out.dtype.element_ty == tl.int32:
         store_records(out + (row * (inputs // 128) + tl.program_id(1)) * RECORD_WORDS, x, valid)
+    elif out.dtype.element_ty == tl.int16:
+        store_fragments(out, row, inputs, x, valid)
     else:
         column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
         tl.store(out + row * inputs + column, operand_order(x.to(tl.float16), FRAGMENT_WIDTH), mask=valid)
@@ -65,6 +68,7 @@ def _rotate_in(
     valid = row < rows
     suh += member * inputs + column
     if experts is None:
+        release_next_kernel()  # the product can load its first weights; for experts it needs the routes
         scale = tl.load(suh + 0 * row)
     wait_for_previous_kernel()
     release_next_kernel()
@@ -105,9 +109,17 @@ def rows_per_program(rows: int) -> int:
 
 
 def new_operand(like: Tensor, members: int, rows: int, inputs: int, config: LaunchConfig) -> Tensor:
-    """Room for rotated activations: fp16 in operand order, or the records of ``planes``."""
+    """Room for rotated activations: the records of ``planes``, int16 for ``store_fragments``, or fp16.
+
+    Spare rows follow for the two kernels that read whole tiles.
+    """
     if config.integer:
         return like.new_empty(members, rows, inputs // BLOCK * RECORD_WORDS.value, dtype=torch.int32)
+    if config.k_warps or config.gluon:
+        whole = like.new_empty(
+            members * rows + config.block_m, inputs, dtype=torch.half if config.gluon else torch.int16
+        )
+        return whole.as_strided((members, rows, inputs), (rows * inputs, inputs, 1))
     return like.new_empty(members, rows, inputs, dtype=torch.float16)
 
 

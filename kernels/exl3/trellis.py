@@ -77,7 +77,20 @@ def _as_fp16(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _values(state: tl.tensor, CODEBOOK: tl.constexpr, PTX: tl.constexpr, SPLIT_HALVES: tl.constexpr) -> tl.tensor:
+def halves_of(state: tl.tensor, CODEBOOK: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """A word of two fp16 values, whose sum is the 3inst or mcg weight."""
+    mixed = state * 0xCBAC1FED if CODEBOOK == "mcg" else state * 89226354 + 64248484
+    if PTX:  # the compiler spends two instructions on an AND and an XOR that are both constants
+        mixed = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, 0x8FFF8FFF, 0x3B603B60, 0x6A;", "=r,r", [mixed], tl.uint32, is_pure=True, pack=1
+        )
+    else:
+        mixed = mixed & 0x8FFF8FFF ^ 0x3B603B60
+    return mixed
+
+
+@triton.jit
+def values_of(state: tl.tensor, CODEBOOK: tl.constexpr, PTX: tl.constexpr, SPLIT_HALVES: tl.constexpr) -> tl.tensor:
     if CODEBOOK == "mul1":
         mixed = state * 0x83DCD12D
         if PTX:  # 0x6400 + s is 1024 + s in fp16; 0x1EEE and 0xC931 are the scale and the offset
@@ -97,13 +110,7 @@ def _values(state: tl.tensor, CODEBOOK: tl.constexpr, PTX: tl.constexpr, SPLIT_H
             total = (pairs & 0xFFFF) + (pairs >> 16) + 1024
             value = (total.to(tl.float32) * (887 / 131072) - 10.3828125).to(tl.float16)
     else:
-        mixed = state * 0xCBAC1FED if CODEBOOK == "mcg" else state * 89226354 + 64248484
-        if PTX:  # the compiler spends two instructions on an AND and an XOR that are both constants
-            mixed = tl.inline_asm_elementwise(
-                "lop3.b32 $0, $1, 0x8FFF8FFF, 0x3B603B60, 0x6A;", "=r,r", [mixed], tl.uint32, is_pure=True, pack=1
-            )
-        else:
-            mixed = mixed & 0x8FFF8FFF ^ 0x3B603B60
+        mixed = halves_of(state, CODEBOOK, PTX)
         low, high = _as_fp16(mixed), _as_fp16(mixed >> 16)
         value = tl.interleave(low, high) if SPLIT_HALVES else low + high
     return value
@@ -139,4 +146,4 @@ def decode_strips(
     state = tl.where((-end & 16) != 0, window >> 16, window & 0xFFFF)
     # Axes: output tile, input tile, strip, input pair, output half, input half, input parity.
     state = state.reshape(N // 16, K // 16, 8, 4, 2, 2, 2).permute(0, 4, 2, 1, 5, 3, 6).reshape(N, K)
-    return _values(operand_order(state, FRAGMENT_WIDTH), CODEBOOK, PTX, SPLIT_HALVES)
+    return values_of(operand_order(state, FRAGMENT_WIDTH), CODEBOOK, PTX, SPLIT_HALVES)

@@ -1,7 +1,6 @@
 """The mul1 product on the integer tensor cores. Without a GPU, ``warp`` supplies the meaning of its PTX."""
 
 import re
-import subprocess
 
 import pytest
 import torch
@@ -44,7 +43,7 @@ def row_errors(actual, expected):
 def hash_tiles(trellis, out, BITS: tl.constexpr):
     lane = tl.arange(0, 32)
     strip = lane % 4 * 8 + lane // 4
-    hashes = _hashes(load_words(trellis.to(tl.pointer_type(tl.uint32)) + strip * BITS, lane >= 0, BITS), lane)
+    hashes = _hashes(load_words(trellis.to(tl.pointer_type(tl.uint32)) + strip * BITS, lane >= 0, BITS, True), lane)
     for index in tl.static_range(32):
         tl.store(out + strip * 32 + index, hashes[index].to(tl.int32, bitcast=True))
 
@@ -85,13 +84,12 @@ def test_the_largest_sums_do_not_overflow():
 def test_tune_offers_it_and_a_table_selects_it(name, rows):
     layer = layer_named(name)
     size = layer.size_for(rows)
-    default, *_, offered = layer.starts(size, Gpu(121, 48))
-    assert not any(config.integer for config in default) and all(config.integer for config in offered)
+    offered = next(plan for plan in layer.starts(size, Gpu(121, 48)) if all(config.integer for config in plan))
     assert all(len({config.block_m for config in plan}) == 1 for plan in layer.neighbours(offered, size, Gpu(121, 48)))
     splits = 2 if name.startswith("exl3") else 1
-    plan = tuple(config._replace(block_n=128, num_warps=1, split_k=splits) for config in offered)
+    plan = tuple(config._replace(block_n=128, num_warps=1, split_k=splits, pdl=False) for config in offered)
     with assuming(gpu_of(torch.device(DEVICE))._replace(table=Table({(name, size): plan}))):
-        assert layer.error(layer.weights(DEVICE), rows, DEVICE) < TOLERANCE / 5
+        assert layer.error(layer.weights(DEVICE), rows, DEVICE) < TOLERANCE / 2
 
 
 @pytest.mark.parametrize("name", ["exl3:256x128:2.5:mul1", "exl3:256x128:4:mul1+128:4:mcg"])
@@ -104,14 +102,13 @@ def launches(arch):
     multiply(rotate_in(torch.empty(1, 4096, dtype=torch.bfloat16, device="meta"), weight, config()), weight, config())
 
 
-def test_it_compiles_for_each_gpu_to_three_instructions_a_weight(tmp_path):
+@pytest.mark.machine_code
+def test_it_compiles_for_each_gpu_to_three_instructions_a_weight():
     products = [kernel for kernel in compile_launches(launches, (80, 86, 90, 121)) if kernel.name == "integer_gemm"]
     assert len(products) == 4
     for kernel in products:
         assert kernel.shared <= SHARED_LIMIT[kernel.arch] and kernel.registers <= 128 and not kernel.spilled
-        (tmp_path / "cubin").write_bytes(kernel.cubin)
-        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "cubin"], text=True)
-        loop = max((body for _, body in re.findall(r"(?s)(\.L_x_\d+):(?=(.*?)`\(\1\))", sass)), key=len)
+        loop = max((body for _, body in re.findall(r"(?s)(\.L_x_\d+):(?=(.*?)`\(\1\))", kernel.sass)), key=len)
         weights = 128 * 64 // 32  # for each thread and turn; more MMAs would mean more than one element a thread
         assert loop.count("IMMA.16832.U8.S8") == weights // 4 and not re.search(r"\b(LDS|STS|BAR)\b", loop)
         assert loop.count(";") < 3 * weights

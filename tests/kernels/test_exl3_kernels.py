@@ -1,7 +1,6 @@
 """The EXL3 Triton kernels against plain torch: on the GPU if there is one, else in the interpreter."""
 
 import re
-import subprocess
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from forkq_kernels.exl3 import decode, reconstruct
 from forkq_kernels.exl3 import experts as experts_module
 from forkq_kernels.exl3.experts import experts_reference, fused_experts, routed_experts
 from forkq_kernels.exl3.format import CODEBOOKS, rates
+from forkq_kernels.exl3.gemm import multiply
 from forkq_kernels.exl3.linear import dequantized_linear, fused_linear, linear, linear_reference, per_member
 from forkq_kernels.exl3.packed import Run
 from forkq_kernels.exl3.routing import route
@@ -179,23 +179,24 @@ def launches(arch):
     linear(x[:16], random_packed(4096, [8192], 2.5, "mul1", device="meta"))
     for rows in (256, 2048):
         linear(x[:rows], random_packed(4096, [8192], 8, "mcg", device="meta"))
-    if arch == 90:  # few rows per expert get the same config everywhere
-        return
+    if arch == 90:  # where Triton would leave a wgmma in flight
+        linear(x[:64], random_packed(4096, [8192], 2.5, "mul1", device="meta"))
+        weight = random_packed(4096, [8192], 6, "mul1", device="meta")
+        multiply(x[None, :128].half(), weight, LaunchConfig(128, 128, 64, num_warps=8, num_stages=3, fragment_width=2))
+        return  # few rows per expert get the same config everywhere
     gate_up = random_packed(4096, [2048, 2048], 2, "mcg", 256, "meta")
     down = random_packed(2048, [4096], 2, "mcg", 256, "meta")
     routed_experts(x[:1], gate_up, down, x[:1, :6].int(), x[:1, :6].float(), limit=10)
     routed_experts(x[:1], *with_biases([gate_up, down]), x[:1, :6].int(), x[:1, :6].float(), "swigluoai", 7)
 
 
-def test_kernels_fit_each_gpu_and_decode_in_registers(tmp_path):
+@pytest.mark.machine_code
+def test_kernels_fit_each_gpu_and_decode_in_registers():
     for kernel in compile_launches(launches, archs=(90, 121)):
         assert kernel.shared <= SHARED_LIMIT[kernel.arch], kernel.name
         if kernel.name == "_trellis_gemm":
-            (tmp_path / "cubin").write_bytes(kernel.cubin)
-            tools = triton.knobs.nvidia
-            sass = subprocess.check_output([tools.nvdisasm.path, "-c", tmp_path / "cubin"], text=True)
             # Decoding in any other layout shows as hundreds of selects, or as shuffles.
-            assert len(re.findall(r"\bSEL\b", sass)) < 100 and sass.count("SHFL") < 8
+            assert len(re.findall(r"\bSEL\b", kernel.sass)) < 100 and kernel.sass.count("SHFL") < 8
             assert kernel.spilled <= 32  # ptxas trades a few words for occupancy
 
 
