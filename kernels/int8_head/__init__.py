@@ -129,7 +129,9 @@ def shortlist_linear(
 def warm_up(serve: Callable[[torch.Tensor], object], head: QuantizedHead, dtype: torch.dtype) -> None:
     """Call ``serve`` with one batch of each size that has kernels of its own, so that no request compiles one."""
     if head.values.is_cuda:
-        for tokens in (4, 8, 16, 32, 64, 65):
+        from .heuristics import WARM_UP_ROWS
+
+        for tokens in WARM_UP_ROWS:
             serve(head.values.new_zeros((tokens, head.hidden), dtype=dtype))
 
 

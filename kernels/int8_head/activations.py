@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..device import release_next_kernel
+from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from .weights import FP32_SLACK, QuantizedHead
 
 # Each token has a row of STATS fp32 values. These are its places.
@@ -48,6 +48,7 @@ def _quantize_activations(
     token = tl.program_id(0).to(tl.int64)
     stats += STATS * token
     k = tl.arange(0, BLOCK)
+    wait_for_previous_kernel()
     value = tl.load(x + token * x_stride + k, mask=k < HIDDEN, other=0.0).to(tl.float32)
     terms = tl.zeros_like(value)
     if columns is not None:
@@ -96,5 +97,6 @@ def quantize_activations(
         STAGES=equalizer.rotation.bit_length() - 1 if equalizer else 0,
         SLACK=FP32_SLACK if bounds else None,
         num_warps=min(max(block // 512, 1), 32),
+        launch_pdl=gpu_of(x.device).has_pdl,
     )
     return planes, stats

@@ -139,6 +139,11 @@ def multiply(
     config = gemm_config(tokens, gpu, layer_name(head.hidden, outputs))
     token_tiles = triton.cdiv(tokens, config.block_m)
     planes, stats = quantize_activations(x, head, config.block_m, bounds)
+    if config.gluon:
+        from . import wgmma
+
+        wgmma.multiply(planes, stats, head, bias, out, config)
+        return stats
 
     def source(matrix: torch.Tensor, height: int) -> torch.Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(matrix, [height, config.block_k]) if config.tma else matrix

@@ -1,6 +1,6 @@
 """Launch configurations for the INT8 head, tuned on an H200 at 248320 × 3072.
 
-Each fits the 99 KiB of shared memory of sm_86, sm_89 and sm_12x. No larger one, with up to 227 KiB, was clearly faster.
+All but Hopper's own fit the 99 KiB of shared memory of sm_86, sm_89 and sm_12x.
 """
 
 from ..device import Gpu
@@ -18,6 +18,20 @@ GEMM = (
 # multiprocessor beat one with twice the tile.
 LARGE_GEMM = LaunchConfig(64, 128, 128, num_warps=8, num_stages=3, tma=True)
 
+# Hopper's, for batches of one tile from 33 rows on, and then for several.
+WGMMA = (
+    LaunchConfig(64, 128, 128, num_warps=4, num_stages=6, gluon=True),
+    LaunchConfig(96, 128, 128, num_warps=8, num_stages=5, gluon=True),
+    LaunchConfig(128, 128, 128, num_warps=8, num_stages=4, gluon=True),
+    LaunchConfig(144, 128, 128, num_warps=8, num_stages=4, gluon=True),
+    LaunchConfig(160, 128, 128, num_warps=8, num_stages=3, gluon=True),
+)
+LARGE_WGMMA = LaunchConfig(64, 128, 128, num_warps=4, num_stages=3, gluon=True)
+MAX_WGMMA_ROWS = 1024  # with more, the planes would leave L2 between two tiles of outputs
+
+# A batch size for each kernel that any GPU launches, with or without a tuning table.
+WARM_UP_ROWS = (4, 8, 16, 32, 64, 96, 128, 144, 160, 192, 193)
+
 # A smaller block_n is no faster when there are few candidates, and slower when there are many.
 RECOMPUTE = (
     LaunchConfig(16, 64, 128, num_warps=4, num_stages=4),
@@ -31,13 +45,16 @@ def layer_name(hidden: int, outputs: int) -> str:
 
 
 def size_for(rows: int) -> int:
-    """``warm_up`` makes one call for all batches of up to 4 rows, and one for all of more than 64."""
-    return min(max(size_class(rows), 4), 128)
+    """``warm_up`` makes one call for all batches of up to 4 rows."""
+    return max(size_class(rows), 4)
 
 
 def gemm_config(rows: int, gpu: Gpu, layer: str = "") -> LaunchConfig:
     if tuned := gpu.table.find(layer, size_for(rows)):
         return tuned[0]
+    # LARGE_GEMM has a last tile of half the size, which is worth more than Gluon while the tiles are few.
+    if gpu.has_gluon and 32 < rows <= MAX_WGMMA_ROWS and not (160 < rows < 384 and 0 < rows % 64 <= 32):
+        return next((config for config in WGMMA if rows <= config.block_m), LARGE_WGMMA)
     config = next((config for config in GEMM if rows <= config.block_m), LARGE_GEMM)
     return config if gpu.has_tma else config._replace(tma=False)
 

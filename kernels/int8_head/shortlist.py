@@ -16,9 +16,10 @@ from .exact import recompute_best
 from .ranks import SHORTLIST_RANK
 from .weights import Int4Head
 
-# block_k counts bytes. These follow the int8 product's tiles, and have not been tuned on a GPU.
+# block_k counts bytes. Tuned on an H200; each fits 99 KiB of shared memory.
 CONFIGS = (
-    LaunchConfig(16, 128, 128, num_warps=4, num_stages=3),
+    LaunchConfig(8, 64, 256, num_warps=2, num_stages=3),
+    LaunchConfig(16, 64, 256, num_warps=4, num_stages=3),
     LaunchConfig(32, 128, 128, num_warps=4, num_stages=3),
     LaunchConfig(64, 128, 128, num_warps=4, num_stages=3),
 )
@@ -26,22 +27,15 @@ CONFIGS = (
 
 @triton.jit
 def _unpack(packed: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The levels of the low and of the high nibbles. The PTX takes four bytes at a time; 0xEA is (a & b) | c."""
+    """The levels of the low and of the high nibbles. The PTX takes four bytes at a time; 0xEA is (a & b) | c.
+
+    Of one statement with two results, Triton 3.8 would pass the second through shared memory.
+    """
     if PTX:
-        low, high = tl.inline_asm_elementwise(
-            """{
-            .reg .b32 word, shifted;
-            mov.b32 word, $2;
-            shl.b32 shifted, word, 4;
-            lop3.b32 $0, shifted, 0xF0F0F0F0, 0x08080808, 0xEA;
-            lop3.b32 $1, word, 0xF0F0F0F0, 0x08080808, 0xEA;
-            }""",
-            "=r,=r,r",
-            [packed],
-            dtype=(tl.int8, tl.int8),
-            is_pure=True,
-            pack=4,
-        )
+        LEVELS: tl.constexpr = "lop3.b32 $0, $1, 0xF0F0F0F0, 0x08080808, 0xEA;"
+        shifted = tl.inline_asm_elementwise("shl.b32 $0, $1, 4;", "=r,r", [packed], tl.int8, is_pure=True, pack=4)
+        low = tl.inline_asm_elementwise(LEVELS, "=r,r", [shifted], tl.int8, is_pure=True, pack=4)
+        high = tl.inline_asm_elementwise(LEVELS, "=r,r", [packed], tl.int8, is_pure=True, pack=4)
     else:
         low, high = (packed << 4) | 8, (packed & -16) | 8
     return low, high
@@ -90,12 +84,10 @@ def _int4_product(
     )
 
 
-def multiply_int4(
-    x: torch.Tensor, head: Int4Head, bias: torch.Tensor | None, out: torch.Tensor, config: LaunchConfig | None = None
-) -> torch.Tensor:
+def multiply_int4(x: torch.Tensor, head: Int4Head, bias: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
     """Write the 4-bit logits of one tile of tokens to ``out``, and return the tokens' statistics."""
     (tokens, outputs), gpu = out.shape, gpu_of(x.device)
-    config = config or next(config for config in CONFIGS if tokens <= config.block_m)
+    config = next(config for config in CONFIGS if tokens <= config.block_m)
     planes, stats = quantize_activations(x, head, config.block_m, bounds=False)
     _int4_product[(triton.cdiv(outputs, config.block_n),)](
         head.values,

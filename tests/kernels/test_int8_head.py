@@ -6,8 +6,10 @@ import torch.nn.functional as F
 import triton
 
 from forkq_kernels import int8_head
+from forkq_kernels.device import Gpu
 from forkq_kernels.int8_head import EXACT_MAX_TOKENS, exact, gemm, quantize, reference, weights
-from tests.kernels.offline import SHARED_LIMIT, compile_launches
+from forkq_kernels.int8_head.heuristics import WARM_UP_ROWS, gemm_config
+from tests.kernels.offline import SHARED_LIMIT, call_offline, compile_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Triton's interpreter gets bf16 products and rounding wrong.
@@ -237,18 +239,45 @@ def test_graph_replay_follows_new_inputs_and_requantized_weights():
         assert_greedy(captured[1], unquantized(x, weight, bias))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [33, 65, 128, 129, 160, 161, 200, 1000, 1100])
+def test_a_rows_logits_do_not_depend_on_the_batch(tokens):
+    x, weight, bias = problem(tokens, 50257, 1000, torch.bfloat16, biased=True)
+    head = quantize(weight)
+    alone = torch.cat([int8_head.linear(part, head, bias, torch.float32) for part in x.split(8)])
+    for _ in range(5):
+        assert torch.equal(int8_head.linear(x, head, bias, torch.float32), alone)
+
+
+def kernels_not_warmed_up(gpu):
+    def kernel_for(rows):
+        config = gemm_config(rows, Gpu(gpu.arch, 132))
+        return config, rows > config.block_m and not config.gluon
+
+    return set(map(kernel_for, range(1, 3000))) - set(map(kernel_for, WARM_UP_ROWS))
+
+
+def test_warming_up_reaches_every_tile():
+    assert call_offline(kernels_not_warmed_up, (80, 90, 121)) == [set()] * 3
+
+
 def launches(arch):
     weight = torch.empty(256, 3072, dtype=torch.bfloat16)
     head = weights.Int8Head.empty_like(weight)
-    for tokens in (8, 16, 32, 64, 65):
+    for tokens in WARM_UP_ROWS[1:]:
         if tokens == 16 or (arch == 121 and tokens in (32, 64)):  # sm_121 has the least shared memory
             exact_kernel(weight[:tokens], head, weight, weight[0, :256])
         else:
             kernel(weight[:tokens], head, weight[0, :256])
+        if arch == 90 and tokens > 32:
+            gemm.multiply(weight[:tokens], head, None, torch.empty(tokens, 256))  # fp32 logits
 
 
-def test_every_tile_compiles_within_the_shared_memory_of_sm_121():
-    for compiled in compile_launches(launches, archs=(80, 90, 121)):
-        assert compiled.shared <= SHARED_LIMIT[121], compiled[:5]
+@pytest.mark.machine_code
+def test_every_tile_compiles_within_the_shared_memory_of_its_gpus():
+    kernels = compile_launches(launches, archs=(80, 90, 121))
+    assert [compiled.arch for compiled in kernels if compiled.name == "_persistent_product"] == [90] * 12
+    for compiled in kernels:
+        assert compiled.shared <= SHARED_LIMIT[90 if compiled.name == "_persistent_product" else 121], compiled[:5]
         assert not compiled.spilled, compiled[:5]
         assert compiled.name != "_product" or (".s8.s8" in compiled.ptx and "cp.async" in compiled.ptx)

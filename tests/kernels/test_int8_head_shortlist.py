@@ -1,5 +1,7 @@
 """The 4-bit pass and its shortlist, and the functions that serve any mode."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -124,8 +126,10 @@ def launches(arch):
         shortlist.multiply_int4(weight[:tokens], head, bias, bias.expand(tokens, -1))
 
 
+@pytest.mark.machine_code
 def test_the_kernels_compile_and_unpack_a_word_at_a_time():
     for compiled in compile_launches(launches, archs=(80, 90, 121)):
         assert compiled.shared <= SHARED_LIMIT[121] and not compiled.spilled, compiled[:5]
         if compiled.name == "_int4_product":
             assert ".s8.s8" in compiled.ptx and "cp.async" in compiled.ptx and "lop3" in compiled.ptx
+            assert not re.search(r"(?s)\b(st\.shared|stmatrix).*mma\.", compiled.ptx)  # the levels stay in registers
