@@ -4,7 +4,8 @@
 weights; the last blocks may be partial. It is fp32, or e8m0 (also as uint8), where a byte means 2^(byte - 127).
 DeepSeek's checkpoints use blocks of (128, 128) and (32, 32); MXFP8 is (1, 32).
 
-Activations are not quantized, and sums are fp32. The kernels assume finite weights and activations below 2^48.
+Activations are not quantized, and sums are fp32. The kernels assume finite weights, and activations and scales
+below 2^48.
 """
 
 import torch
@@ -84,12 +85,12 @@ def choose_config(
 ) -> LaunchConfig | None:
     """For ``x`` [tokens, groups, K]. None stands for dequantizing the weight for cuBLAS."""
     plan = _tuned(x, weight, scale, block, fuses_rope=False)
-    if plan is not None and all(tma.supports(x, weight, block, config) for config in plan if config.tma):
+    if plan is not None and all(tma.supports(x, weight, scale, block, config) for config in plan if config.tma):
         return plan[0] if plan else None
     gpu = gpu_of(x.device)
     if gpu.is_hopper and len(x) in heuristics.TMA_ROWS:
-        config = heuristics.tma_config(len(x), *weight.shape, gpu.multiprocessors)
-        if tma.supports(x, weight, block, config):
+        config = heuristics.tma_config(len(x), *weight.shape, gpu.multiprocessors, block[1])
+        if tma.supports(x, weight, scale, block, config):
             return config
     if len(x) <= heuristics.max_stream_k_rows(block[1]):
         return _stream_k_config(x, weight, block, fuses_rope=False)

@@ -71,11 +71,13 @@ def stream_k_config(
 
 
 @lru_cache(maxsize=4096)
-def tma_config(rows: int, outputs: int, k: int, multiprocessors: int) -> LaunchConfig:
+def tma_config(rows: int, outputs: int, k: int, multiprocessors: int, scale_k: int = 128) -> LaunchConfig:
     """Tuned on DeepSeek-V4's output projection at each TP size. A block_n above 64 was slower."""
     output_tiles, steps, min_steps = triton.cdiv(outputs, 64), triton.cdiv(k, 128), 8
     # TMA loads a tile slowly if much of it lies beyond the last row.
     block_m = 32 if rows <= 32 else 128 if rows >= 128 and triton.cdiv(rows, 64) % 2 == 0 else 64
+    if scale_k == 32:  # only one such program of the Gluon kernel would fit a multiprocessor
+        block_m = min(block_m, 64)
     while block_m > 32 and output_tiles * triton.cdiv(rows, block_m) * steps < 0.9 * multiprocessors * min_steps:
         block_m //= 2
     # The programs that share a multiprocessor, and as many stages as then fit its shared memory.

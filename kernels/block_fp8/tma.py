@@ -73,11 +73,19 @@ def _reduce_split_k(
     tl.store(out + index, round_to(total, out.dtype.element_ty), mask=index < size)
 
 
-def supports(x: torch.Tensor, weight: torch.Tensor, block: tuple[int, int], config: LaunchConfig) -> bool:
-    """Whether the operands divide into whole tiles of one scale each, and have the strides and alignment of TMA."""
+def supports(
+    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int], config: LaunchConfig
+) -> bool:
+    """Whether the operands divide into whole tiles, and have the strides and alignment of TMA.
+
+    Each tile must have one scale, unless ``wgmma`` takes it.
+    """
     _, groups, k = x.shape
-    whole = not any(size % config.block_n for size in (block[0], len(weight) // groups))
-    whole &= not any(size % config.block_k for size in (block[1], k))
+    whole = not (len(weight) // groups % config.block_n or k % config.block_k)
+    if block[1] == 32:
+        whole &= scale.dtype != torch.float32 and gpu_of(x.device).has_gluon
+    else:
+        whole &= not (block[0] % config.block_n or block[1] % config.block_k)
     contiguous = x.stride(2) == 1 and (groups == 1 or x.stride(1) == k) and x.stride(0) >= groups * k
     return whole and contiguous and not any(at % 16 for at in (x.data_ptr(), 2 * x.stride(0), weight.data_ptr()))
 
@@ -90,14 +98,19 @@ def multiply(
     n, splits = len(weight) // groups, triton.cdiv(k, config.steps_per_program * config.block_k)
     out = x.new_empty(tokens, groups, n)
     sums = out if splits == 1 else x.new_empty(splits, *out.shape, dtype=torch.float32)
-    # No launch_pdl here: while the previous kernel still runs, the GPU would spread these programs unevenly.
-    _tma_gemm[triton.cdiv(tokens, config.block_m), len(weight) // config.block_n, splits](
-        TensorDescriptor.from_tensor(x.flatten(1), [config.block_m, config.block_k]),
-        TensorDescriptor.from_tensor(weight.view(torch.uint8), [config.block_n, config.block_k]),
-        scale if scale.dtype == torch.float32 else scale.view(torch.uint8),
-        sums, tokens, len(weight), n, k, config.steps_per_program, *block,
-        config.block_m, config.block_n, config.block_k, num_warps=config.num_warps, num_stages=config.num_stages,
-    )  # fmt: skip
+    if block[1] == 32:
+        from . import wgmma
+
+        wgmma.multiply(x, weight, scale, block[0], config, sums)
+    else:
+        # No launch_pdl here: while the previous kernel still runs, the GPU would spread these programs unevenly.
+        _tma_gemm[triton.cdiv(tokens, config.block_m), len(weight) // config.block_n, splits](
+            TensorDescriptor.from_tensor(x.flatten(1), [config.block_m, config.block_k]),
+            TensorDescriptor.from_tensor(weight.view(torch.uint8), [config.block_n, config.block_k]),
+            scale if scale.dtype == torch.float32 else scale.view(torch.uint8),
+            sums, tokens, len(weight), n, k, config.steps_per_program, *block,
+            config.block_m, config.block_n, config.block_k, num_warps=config.num_warps, num_stages=config.num_stages,
+        )  # fmt: skip
     if splits > 1:
         grid = (triton.cdiv(out.numel(), REDUCE_BLOCK),)
         _reduce_split_k[grid](sums, out, out.numel(), splits, REDUCE_BLOCK, launch_pdl=gpu_of(x.device).has_pdl)

@@ -146,7 +146,7 @@ def shifted(tensor, by):
         pytest.param({"x": lambda: random_input(20, 4, 256)}, False, id="groups within a tile"),
         pytest.param({"x": lambda: random_input(20, 2, 192)}, False, id="partial step"),
         pytest.param({"block": (32, 128)}, False, id="short blocks"),
-        pytest.param({"block": (128, 32)}, False, id="narrow blocks"),
+        pytest.param({"block": (128, 64)}, False, id="narrow blocks"),
         pytest.param({"shift": 8}, False, id="odd weight address"),
     ],
 )
@@ -281,6 +281,7 @@ def launches(arch):
         inverse_rope(empty(16, 64, 512), *rope)
 
 
+@pytest.mark.machine_code
 def test_compiles_for_other_gpus():
     for kernel in compile_launches(launches):
         limit = SHARED_LIMIT[90 if kernel.name == "_tma_gemm" else 121]
@@ -295,11 +296,13 @@ def tma_launches(arch):
     for tokens in (32, 64, 256):
         x, config = torch.empty(tokens, 8, 4096, dtype=torch.bfloat16), tma_config(tokens, 8192, 4096, 132)
         tma.multiply(x, weight, scale, (128, 128), config)
+        tma.multiply(x, weight, torch.empty(8192, 128, dtype=E8M0), (1, 32), tma_config(tokens, 8192, 4096, 132, 32))
 
 
+@pytest.mark.machine_code
 def test_two_tma_programs_fit_a_multiprocessor_of_hopper():
-    products = [kernel for kernel in compile_launches(tma_launches, [90]) if kernel.name == "_tma_gemm"]
-    assert len(products) == 3
+    products = [kernel for kernel in compile_launches(tma_launches, [90]) if kernel.name.endswith("_gemm")]
+    assert len(products) == 6
     for kernel in products:
         assert 2 * kernel.shared <= SHARED_LIMIT[90] and not kernel.spilled, kernel[:5]
         assert "wgmma" in kernel.ptx and "cp.async.bulk.tensor" in kernel.ptx
@@ -310,8 +313,17 @@ def test_two_tma_programs_fit_a_multiprocessor_of_hopper():
 @pytest.mark.parametrize("n", [1280, 5120])
 def test_main_proj_at_full_size(block, dtype, n):
     weight = random_weight(n, 15360, block, dtype)
-    for tokens in (1, 16):
+    for tokens in (1, 16, 17, 64):
         check_matmul(random_input(tokens, 15360), weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [(32, 32), (1, 32)])
+@pytest.mark.parametrize("tokens", [20, 100, 256])
+def test_small_blocks_with_groups_and_scales_far_apart(block, tokens):
+    weight, scale, _ = random_weight(384, 1152, block, E8M0)
+    scale.view(torch.uint8).random_(87, 147)
+    check_matmul(random_input(tokens, 3, 1152), (weight, scale, block), roundings=2)
 
 
 @pytest.mark.gpu
@@ -324,7 +336,7 @@ def test_output_projection_at_full_size(hopper, groups, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "side"), [(6, 32), (24, 128), (100, 128), (256, 128)])
+@pytest.mark.parametrize(("tokens", "side"), [(6, 32), (40, 32), (24, 128), (100, 128), (256, 128)])
 def test_two_streams_replay_graphs_at_once_and_repeat_exactly(tokens, side):
     first, second = random_weight(1280, 5120, (side, side), E8M0), random_weight(5120, 1280, (side, side), E8M0)
     rope = random_rope(tokens)
