@@ -64,7 +64,7 @@ def load(gpu: str) -> Table:
             continue
         if folder / name in found:
             entries |= read(folder / name, gpu)
-        elif found:
+        elif found and folder != SHIPPED:  # nothing that a user of the wheel could mend
             _ignore(found[-1], f"it is for another release of Triton than {triton.__version__}")
     return Table(entries)
 
@@ -77,7 +77,9 @@ def read(path: Path, gpu: str) -> Entries:
             raise ValueError("its checksum is wrong")
         if (content["gpu"], content["file"]) != (gpu, file_name(gpu)):
             raise ValueError(f"it was written as {content['file']}")
-        outdated = sorted(folder for folder, digest in content["kernels"].items() if digest != _digest(folder))
+        # A queue that took single patches with `forkq add` lacks the other families.
+        present = [folder for folder in content["kernels"] if (KERNELS / folder).is_dir()]
+        outdated = sorted(folder for folder in present if content["kernels"][folder] != _digest(folder))
         entries = {
             (layer, int(rows)): tuple(LaunchConfig(**config) for config in plan)
             for layer, plans in content["layers"].items()
@@ -124,6 +126,11 @@ def _checksum(content: object) -> str:
 
 def _digest(folder: str) -> str:
     """Of the source that gives a configuration its meaning. Loaders and references are not part of that."""
-    paths = [KERNELS / "launch_config.py", KERNELS / "device.py", *sorted((KERNELS / folder).glob("*.py"))]
+    paths = [
+        KERNELS / "launch_config.py",
+        KERNELS / "device.py",
+        KERNELS / "hopper.py",
+        *sorted((KERNELS / folder).glob("*.py")),
+    ]
     sources = (path.read_text(encoding="utf-8") for path in paths)
-    return _checksum([source for source in sources if "triton.jit" in source or "LaunchConfig" in source])
+    return _checksum([source for source in sources if ".jit" in source or "LaunchConfig" in source])

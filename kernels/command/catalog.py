@@ -15,6 +15,7 @@ CHECKED = (
     "exl3:512x512:4:mul1",
     "exl3:512x256:3:mcg+256:2.5:mul1",
     "exl3:512x256:6:3inst",
+    "exl3:128x256:5:mcg",
     "experts:8x256x256:top2:2:mcg",
     "experts:4of8x256x256:top3:4:mul1+3:mul1",
     "fp8:1024x512:128x128:fp32",

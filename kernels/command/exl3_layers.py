@@ -15,11 +15,11 @@ from ..exl3.format import BLOCK, TILE, rates, reconstruct
 from ..exl3.linear import linear, per_member, triton_linear
 from ..exl3.packed import Packed, Shape
 from ..launch_config import LaunchConfig, Plan
+from .exl3_plans import other_kernels, variations
 from .exl3_weights import random_packed
-from .layer import REFERENCE_ELEMENTS, Calls, Inputs, Layer, activations, powers_of_two, steps
+from .layer import REFERENCE_ELEMENTS, Calls, Inputs, Layer, activations, powers_of_two
 
 RATE = r"\d(?:\.5)?:\w+"
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 ROUTINGS = 24  # that take turns while experts are timed
 LIMIT = 10.0  # DeepSeek-V4's
 
@@ -48,26 +48,11 @@ def _product(x: Tensor, weight: Packed, member: int, expert: int = 0) -> Tensor:
     return torch.cat([x.float() @ reconstruct(part, suh, scales, codebook).T for part, scales in parts], 1)
 
 
-def _variations(config: LaunchConfig, weight: Shape, rows: int, gpu: Gpu) -> Iterator[LaunchConfig]:
-    splits = [count for count in SPLITS if count * config.block_k <= weight.inputs]
-    yield from steps(config, split_k=splits)
-    if gpu.has_pdl:
-        yield config._replace(pdl=not config.pdl)
-    if config.integer:
-        yield from steps(config, num_warps=(1, 2, 4, 8, 16), block_n=(32, 64, 128), block_m=(4, 8))
-        return
-    yield from steps(config, block_n=(32, 64, 128), num_warps=(2, 4, 8), num_stages=(2, 3, 4, 5))
-    yield from steps(config, block_m=powers_of_two(8, max(8, min(rows, 256))), fragment_width=(2, 4))
-    yield from steps(config, block_k=[size for size in (64, 128) if size * config.split_k <= weight.inputs])
-    if all(codebook != "mul1" for _, _, codebook in weight.runs):
-        yield config._replace(split_halves=not config.split_halves, fragment_width=4 if config.split_halves else 2)
-
-
 class Dense(Layer):
     syntax = "exl3:INPUTSxOUTPUTS:BITS:CODEBOOK[+OUTPUTS:BITS:CODEBOOK...]"
     pattern = rf"exl3:(?P<inputs>\d+)x(?P<runs>\d+:{RATE}(?:\+\d+:{RATE})*)"
     sizes = powers_of_two(1, heuristics.MAX_FUSED_ROWS)
-    checked_rows = (1, 13, 50, 1030)
+    checked_rows = (1, 7, 13, 30, 50, 100, 300, 1030)
 
     def __init__(self, inputs: str, runs: str) -> None:
         parts = tuple(_run(_size(size), rate) for size, rate in (run.split(":", 1) for run in runs.split("+")))
@@ -103,13 +88,11 @@ class Dense(Layer):
         return [(1, rows, self.shape.inputs, self.shape.outputs)]
 
     def starts(self, rows: int, gpu: Gpu) -> list[Plan]:
-        plans = [heuristics.linear_plan(self.shape, rows, gpu), (heuristics.gemm_config(self.shape, rows, gpu),)]
-        if integer := heuristics.integer_config(self.shape, rows, gpu):
-            plans.append((integer,))
+        plans = [heuristics.linear_plan(self.shape, rows, gpu), *other_kernels([self.shape], rows, gpu)]
         return [*plans, ()] if rows >= 64 else plans
 
     def variations(self, config: LaunchConfig, rows: int, gpu: Gpu, product: int) -> Iterator[LaunchConfig]:
-        return _variations(config, self.shape, rows, gpu)
+        return variations(config, self.shape, rows, gpu)
 
 
 class Experts(Layer):
@@ -190,11 +173,10 @@ class Experts(Layer):
     def starts(self, rows: int, gpu: Gpu) -> list[Plan]:
         default = heuristics.experts_plan(*self.shapes, rows, self.top_k, self.count, gpu)
         each, chosen = heuristics.expected_load(rows * self.top_k, self.held, self.count)
-        first, second = (heuristics.integer_config(shape, each, gpu, chosen) for shape in self.shapes)
-        return [default, (first, second)] if first and second else [default]
+        return [default, *other_kernels(self.shapes, each, gpu, chosen)]
 
     def variations(self, config: LaunchConfig, rows: int, gpu: Gpu, product: int) -> Iterator[LaunchConfig]:
-        return _variations(config, self.shapes[product], rows, gpu)
+        return variations(config, self.shapes[product], rows, gpu)
 
     def neighbours(self, plan: Plan, rows: int, gpu: Gpu) -> list[Plan]:
         """The rows are cut into blocks once, so ``block_m`` changes in both products together."""

@@ -80,8 +80,9 @@ class BlockFp8(Layer):
     def products(self, rows: int) -> list[tuple[int, int, int, int]]:
         return [(self.groups, rows, self.k, self.n)]
 
-    def _supports_tma(self, config: LaunchConfig) -> bool:
-        return tma.supports(self.inputs(1, "meta")[0], self.weights("meta")[0], self.block, config)
+    def _supports_tma(self, config: LaunchConfig, gpu: Gpu) -> bool:
+        with assuming(gpu):
+            return tma.supports(self.inputs(1, "meta")[0], *self.weights("meta"), self.block, config)
 
     def starts(self, rows: int, gpu: Gpu) -> list[Plan]:
         size = gpu.multiprocessors
@@ -91,8 +92,8 @@ class BlockFp8(Layer):
         with assuming(gpu):
             default = block_fp8.choose_config(self.inputs(rows, "meta")[0], *self.weights("meta"), self.block)
         plans: list[Plan] = [(default,) if default else (), (stream_k,)]
-        with_tma = heuristics.tma_config(rows, self.groups * self.n, self.k, size)
-        if gpu.has_tma and rows > 16 and self._supports_tma(with_tma):
+        with_tma = heuristics.tma_config(rows, self.groups * self.n, self.k, size, self.block[1])
+        if gpu.has_tma and rows > 16 and self._supports_tma(with_tma, gpu):
             plans.append((with_tma,))
         return [*plans, ()] if rows >= 32 else plans
 
@@ -102,7 +103,7 @@ class BlockFp8(Layer):
         if config.tma:
             block_m = powers_of_two(32, max(32, min(rows, 128)))
             near = steps(config, steps_per_program=shares, num_stages=range(2, 7), block_m=block_m, block_n=(64, 128))
-            yield from filter(self._supports_tma, near)
+            yield from (other for other in near if self._supports_tma(other, gpu))
             return
 
         # The steps of all tiles, shared among 1 to 8 programs for each multiprocessor, or whole parts of a tile.

@@ -27,7 +27,7 @@ class Head(Layer):
     syntax = "head:HIDDENxVOCABULARY"
     pattern = r"head:(?P<hidden>[1-9]\d*)x(?P<vocabulary>[1-9]\d*)"
     sizes = powers_of_two(4, 128)
-    checked_rows = (1, 13, 50, 150)
+    checked_rows = (1, 13, 50, 150, 200, 300)
     modes = tuple(mode if int8_head.keeps_weight(mode) else "" for mode in int8_head.MODES)
 
     def __init__(self, hidden: str, vocabulary: str) -> None:
@@ -92,6 +92,9 @@ class Head(Layer):
         return [(heuristics.gemm_config(rows, gpu),)]
 
     def variations(self, config: LaunchConfig, rows: int, gpu: Gpu, product: int) -> Iterator[LaunchConfig]:
+        if config.gluon:
+            yield from steps(config, num_stages=range(3, 7), num_warps=(4, 8))
+            return
         yield from steps(config, block_n=(64, 128, 256), block_k=(64, 128, 256), num_stages=range(2, 7))
         yield from steps(config, num_warps=(4, 8))
         if gpu.has_tma:

@@ -14,6 +14,8 @@ from .machine import Machine
 
 # A plan must be this much faster to be followed, and in the end to replace the default. Less may be noise.
 MIN_STEP, MIN_GAIN = 0.01, 0.03
+# A kernel whose best plan takes this many times as long as another kernel's is not searched further.
+HOPELESS = 1.2
 
 
 def describe(plan: Plan) -> str:
@@ -23,7 +25,7 @@ def describe(plan: Plan) -> str:
 
 def kernel_of(plan: Plan) -> tuple[object, ...]:
     """Plans for different kernels are not each other's neighbours, so each kernel gets a descent of its own."""
-    return tuple((config.tma, config.integer) for config in plan)
+    return tuple((config.tma, config.gluon, config.integer, config.k_warps > 0) for config in plan)
 
 
 class Search:
@@ -71,7 +73,9 @@ class Search:
         self._choose(copies)
 
     def _next(self) -> Plan | None:
-        lists = [self.layer.neighbours(plan, self.size, self.gpu) for plan in self.leaders.values()]
+        limit = HOPELESS * min(self.times.values(), default=inf)
+        leaders = [plan for plan in self.leaders.values() if self.times[plan] <= limit]
+        lists = [self.layer.neighbours(plan, self.size, self.gpu) for plan in leaders]
         first = self.turn % max(1, len(lists))
         plans = (plan for each in (self.starts, *lists[first:], *lists[:first]) for plan in each)
         return next((plan for plan in plans if plan not in self.times), None)

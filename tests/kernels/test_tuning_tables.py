@@ -1,5 +1,6 @@
 """Tuning tables: how they are found, when they are ignored, and that the kernels follow them."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,15 @@ def table(tmp_path, monkeypatch):
     path = tuning.cache_folder() / tuning.file_name(GPU)
     tuning.write(path, GPU, ENTRIES)
     return path
+
+
+def test_the_shipped_tables_are_for_todays_kernels(monkeypatch, caplog):
+    """After changing a kernel, tune again on that GPU, or delete its table."""
+    paths = sorted(tuning.SHIPPED.glob("*.json"))
+    for path in paths:
+        monkeypatch.setattr(triton, "__version__", path.stem.partition(".triton-")[2])
+        assert tuning.read(path, json.loads(path.read_bytes())["gpu"]) and not caplog.text
+    assert paths
 
 
 def test_the_users_table_overrules_the_shipped_one_entry_by_entry(table, caplog):
@@ -91,6 +101,19 @@ def test_changing_a_kernel_outdates_its_family(table, caplog, monkeypatch, tmp_p
         source.write("CHANGED = True\n")
     assert {layer for layer, _ in tuning.load(GPU).entries} == kept
     assert ("have changed since it was tuned" in caplog.text) == (len(kept) < 2)
+
+
+def test_a_family_that_the_queue_did_not_take_causes_no_warning(table, caplog, monkeypatch, tmp_path):
+    shutil.copytree(tuning.KERNELS, tmp_path / "kernels", ignore=shutil.ignore_patterns("exl3"))
+    monkeypatch.setattr(tuning, "KERNELS", tmp_path / "kernels")
+    assert tuning.load(GPU).entries and not caplog.text
+
+
+def test_a_shipped_table_for_another_triton_is_passed_over_in_silence(table, caplog, monkeypatch):
+    tuning.SHIPPED.mkdir()
+    table.rename(tuning.SHIPPED / table.name)
+    monkeypatch.setattr(triton, "__version__", "9.1.0")
+    assert not tuning.load(GPU).entries and not caplog.text
 
 
 def test_an_entry_serves_its_layer_and_size_class_alone():
