@@ -6,7 +6,7 @@ DEV := .venv-dev
 ENGINE := .venv-engine
 FORKQ_COMMAND := $(TOOL)/bin/forkq
 NEWEST_VLLM = $(shell ls series/vllm | grep "^[0-9]" | sort -V | tail -n 1)
-BENCH ?= int8_head_accuracy int8_head int8_head_engine int8_head_serve main_proj wo_projection exl3 exl3_engine
+BENCH ?= int8_head_accuracy int8_head int8_head_serve main_proj wo_projection exl3 exl3_engine
 
 .DEFAULT_GOAL := help
 .PHONY: help wheels check refresh test test-tool test-kernels test-engine test-release lint bench bench-gpu

@@ -5,6 +5,7 @@ import pytest
 from bench import exl3_dense, exl3_engine
 from bench.exl3_dense import CUBLAS, FEW, HEAD, MANY, MARLIN, MUL1, OTHER_RATES, SHAPES, SOME, WIDE, Result
 from bench.exl3_engine import BF16, EXL3, GPTQ, Speed
+from bench.timing import check_target
 from forkq_kernels.command.machine import Machine
 from forkq_kernels.device import Gpu
 
@@ -29,6 +30,23 @@ def test_one_slow_cell_misses_its_target(results, capsys):
     results[WIDE].times[MUL1][32] = 15.0
     assert exl3_dense.check_targets(results).count(False) == 1
     assert missed(capsys) == ["MISSED 4 bits mul1, 8 to 64 rows, speed over Marlin: 0.80 (target: at least 1)"]
+
+
+@pytest.mark.parametrize(
+    ("measured", "bounds", "verdict"),
+    [
+        (1.5, {"at_least": 1.5, "guard": 1.4}, "met"),
+        (1.44, {"at_least": 1.5, "guard": 1.4}, "held"),
+        (1.39, {"at_least": 1.5, "guard": 1.4}, "MISSED"),
+        (13.2, {"at_most": 11.2, "guard": 13.6}, "held"),
+        (13.7, {"at_most": 11.2, "guard": 13.6}, "MISSED"),
+        (0, {"at_most": 0}, "met"),
+        (float("nan"), {"at_most": 11.2, "guard": 13.6}, "MISSED"),
+    ],
+)
+def test_a_guard_passes_a_missed_target_and_says_so(measured, bounds, verdict, capsys):
+    assert check_target("speed", measured, **bounds) == (verdict != "MISSED")
+    assert capsys.readouterr().out.split()[0] == verdict
 
 
 def test_a_peer_that_did_not_run_is_no_win(results, capsys):
@@ -63,3 +81,11 @@ def test_the_whole_model_is_held_to_each_peer_and_to_compiling_nothing(capsys):
     }
     assert exl3_engine.report(speeds) == [False, True, True, False, False]
     assert "EXL3, 4 bits, eager" in capsys.readouterr().out
+
+
+def test_an_engine_that_did_not_run_is_no_win(capsys):
+    model = exl3_engine.Model(EXL3, False)
+    model.turns = [[1.0, 5.0, 3.0, 9.0, 7.0, 0], [2.0, 4.0, 3.0, 8.0, 8.0, 0]]
+    assert model.speed() == Speed({1: 2, 16: 5, 64: 3}, {256: 8, 4096: 7}, 0)
+    assert exl3_engine.report({(EXL3, False): model.speed()}) == [False, False, False, False, True]
+    assert EXL3 in capsys.readouterr().out

@@ -20,10 +20,10 @@ from forkq_kernels.int8_head import (
     shortlist_linear,
 )
 from forkq_kernels.int8_head.exact import multiply_exact
-from forkq_kernels.int8_head.shortlist import CONFIGS, multiply_int4, multiply_shortlist
+from forkq_kernels.int8_head.shortlist import multiply_shortlist
 
 SHAPES = ((248320, 3072), (151936, 4096))  # Qwen3.5-122B, Qwen3-8B
-TOKENS = (1, 8, 13, 16, 24, 32, 48, 64, 128, 129, 161, 256, 320, 512, 2048, 8192)
+TOKENS = (1, 8, 13, 16, 24, 32, 48, 64, 128, 129, 161, 193, 256, 257, 320, 512, 2048, 8192)
 RECOMPUTED_TOKENS = (1, 4, 8, 16, 32, 64)
 PEER_MAX_TOKENS = 256
 CUBLAS = "cuBLAS bf16"
@@ -127,23 +127,6 @@ def many_candidates(weight: torch.Tensor) -> None:
     recomputing_modes("Identical rows", RealHead(states, weight[:1].repeat(len(weight), 1), None))
 
 
-def int4_tiles(weight: torch.Tensor) -> None:
-    """The 4-bit pass alone, with its tiles and with others that fit every GPU's shared memory."""
-    head, table = Int4Head.empty_like(weight).fill(weight), []
-    tiles = [(128, 128, 4, 3), (128, 128, 8, 3), (64, 256, 4, 3), (64, 128, 4, 4), (256, 64, 8, 4), (128, 64, 4, 4)]
-    for config in CONFIGS:
-        x = torch.randn(config.block_m, head.hidden).to(weight)
-        out = x.new_empty((len(x), len(weight)))
-        row: list[object] = [len(x)]
-        for n, k, warps, stages in [config[1:5], *tiles]:
-            other = config._replace(block_n=n, block_k=k, num_warps=warps, num_stages=stages)
-            fits = (n + 2 * config.block_m) * k * stages <= 99 * 1024
-            row.append(replay_us([partial(multiply_int4, x, head, None, out, other)]) if fits else None)
-        table.append(row)
-    title = f"The 4-bit pass by (block_n, block_k, warps, stages), µs; reading takes {read_floor_us(head.nbytes):.1f}"
-    print_table(title, ["Rows", "As shipped", *map(str, tiles)], table)
-
-
 def random_head(shape: tuple[int, int]) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=0.02)
 
@@ -153,7 +136,6 @@ def main() -> None:
     torch.manual_seed(0)
     met = [target for name in MODELS for target in real_candidates(name)]
     many_candidates(random_head(SHAPES[0]))
-    int4_tiles(random_head(SHAPES[0]))
     for shape in SHAPES:
         met += plain_mode(random_head(shape))
     sys.exit(not all(met))

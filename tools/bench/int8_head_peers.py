@@ -2,6 +2,7 @@
 
 import inspect
 import tempfile
+import traceback
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -83,14 +84,14 @@ def online(scheme: str, weight: torch.Tensor) -> Product:
     from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineLinearMethod
     from vllm.model_executor.layers.quantization.online.int4 import Int4PerGroup32AsymLMHeadMethod
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+    from vllm.model_executor.parameter import ModelWeightParameter
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     kind = {"fp8": Fp8PtpcOnlineLinearMethod, "int4": Int4PerGroup32AsymLMHeadMethod}[scheme]
     with set_current_vllm_config(one_rank_config()), set_default_torch_dtype(weight.dtype), weight.device:
         layer = ParallelLMHead(*weight.shape, params_dtype=weight.dtype, quant_method=kind())
         padded = F.pad(weight, (0, 0, 0, layer.num_embeddings_padded - len(weight)))
-        layer.weight = torch.nn.Parameter(padded, requires_grad=False)
-        vars(layer.weight).update(input_dim=1, output_dim=0)
+        layer.weight = ModelWeightParameter(data=padded, input_dim=1, output_dim=0, weight_loader=layer.weight_loader)
         layer.quant_method.process_weights_after_loading(layer)
     return lambda x: layer.quant_method.apply(layer, x)[:, : len(weight)]
 
@@ -129,7 +130,8 @@ def load_peers(loaders: dict[str, Loader], weight: torch.Tensor) -> dict[str, Pr
             peer = load(weight)
             peer(weight[:1])
         except Exception as error:  # no vLLM, another GPU, or a build that this driver cannot load
-            print(f"{name} does not load here: {type(error).__name__}: {str(error).partition(chr(10))[0]}")
+            reason = str(error).partition("\n")[0] or traceback.extract_tb(error.__traceback__)[-1].line
+            print(f"{name} does not load here: {type(error).__name__}: {reason}")
         else:
             peers[name] = peer
     return peers

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from forkq_kernels.int8_head import final_norm_gain
 
 SMOLLM2, GPT2 = MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 TEXTS, TOKENS = 16, 256
 
 
@@ -43,13 +42,11 @@ def real_head(name: str) -> RealHead:
 def _compute(name: str) -> RealHead:
     if not find_spec("transformers"):
         sys.exit("The hidden states come from Transformers. Install it into this Python: pip install transformers")
-    from huggingface_hub import snapshot_download
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     try:
-        path = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=[*FILES, "model*.safetensors*"])
-        model = AutoModelForCausalLM.from_pretrained(path, dtype="float32")
-        tokenizer = AutoTokenizer.from_pretrained(path)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_kernels=False)
+        tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load {name}: {error}\nGive a model's folder, or a name that Hugging Face serves here.")
     texts = [" ".join(text.split()[:400]) for _, text in sorted(topics.items()) if len(text.split()) >= 400]

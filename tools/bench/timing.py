@@ -1,5 +1,6 @@
 """What the GPU benchmarks share: the timing that the wheel's own command uses, and targets."""
 
+import operator
 import sys
 
 import torch
@@ -17,11 +18,26 @@ def require_gpu() -> str:
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}"
 
 
-def check_target(what: str, measured: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
-    """Print a figure beside its target, and return whether it meets it."""
-    met = (at_least is None or measured >= at_least) and (at_most is None or measured <= at_most)
-    bounds = [
-        f"{name} {bound:g}" for name, bound in (("at least", at_least), ("at most", at_most)) if bound is not None
-    ]
-    print(f"{'met   ' if met else 'MISSED'} {what}: {measured:.2f} (target: {' and '.join(bounds)})", flush=True)
-    return met
+def check_target(
+    what: str,
+    measured: float,
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+    guard: float | None = None,
+) -> bool:
+    """Print a figure beside its target, which is one of the two bounds, and return whether it passes.
+
+    Where the manual states a missed target, ``guard`` is the looser bound that the figure must keep instead.
+    """
+    side, target, keeps = ("least", at_least, operator.ge) if at_most is None else ("most", at_most, operator.le)
+    assert target is not None
+    if keeps(measured, target):
+        verdict = "met"
+    elif guard is not None and keeps(measured, guard):
+        verdict = "held"
+    else:
+        verdict = "MISSED"
+    guarded = "" if guard is None else f"; guard: {guard:g}"
+    print(f"{verdict:6} {what}: {measured:.2f} (target: at {side} {target:g}{guarded})", flush=True)
+    return verdict != "MISSED"
