@@ -1,6 +1,7 @@
 """Runs a test module's SGLang servers on either device."""
 
 import functools
+import re
 
 import pytest
 
@@ -9,6 +10,12 @@ from tests.engine.harness import Outcome
 SERIES = ["sglang/1.0.1", "sglang/0.5.23"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TWO_RANKS = ["--tp-size", 2]
+
+
+def check_graphs(log):
+    """The server captured CUDA graphs, and every decoding step replayed one."""
+    assert re.search(r"Capture target (decode|verify) CUDA graph end", log)
+    assert set(re.findall(r"Decode batch.*cuda graph: (\w+)", log)) == {"True"}
 
 
 def runner(engines, cases, stock=False):
@@ -22,16 +29,17 @@ def runner(engines, cases, stock=False):
     def serve(series, device, labels):
         engine = engines(series, stock)
         chosen = {label: cases[label] for label in labels}
-        if device == "cuda":
-            ranks = 1 + ("--tp-size" in cases[labels[0]][2].get("flags", ()))
-            if lacking := engine.run("sglang_server:lacking", device=device, ranks_needed=ranks).value:
-                pytest.skip(f"needs {lacking}")
-        return engine.run_cases(chosen, "sglang_server:each", device=device, env={"OMP_NUM_THREADS": "1"})
+        served = engine.run_cases(chosen, "sglang_server:each", device=device, env={"OMP_NUM_THREADS": "1"})
+        if isinstance(served.results, str):
+            pytest.skip(f"needs {served.results}")
+        return served
 
     def run(series, device, label, refused=False):
         on_cpu = tuple(label for label in cases if not label.startswith("gpu"))
         served = serve(series, device, on_cpu if device == "cpu" else (label,))
         if not refused:
+            if device == "cuda":
+                check_graphs(served[label].log)
             return served[label]
         assert "the server did not start" in served.error(label)
         return Outcome(*served.results[label])

@@ -1,5 +1,7 @@
 """dspark-split-main-proj in vLLM: its DeepSeek-V4 drafters, with their own loaders, against fp64."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -178,7 +180,9 @@ def test_a_drafter_with_the_split_layer_leaves_the_greedy_tokens_unchanged(engin
     prompts = torch.randint(7, 383, (3, 40), generator=torch.Generator().manual_seed(0)).tolist()
     env = DEEP_GEMM | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}  # see the faults of 0.28.0 in docs/patches/dsv4-exl3.md
     options = {"device": "cuda", "folder": folder, "prompts": prompts, "gpus": ranks}
-    off, on = (engines(series).run("dspark_vllm:draft", env=env | switch, **options) for switch in ({}, ON))
+    engine = engines(series)
+    with ThreadPoolExecutor(2) as pool:
+        off, on = pool.map(lambda switch: engine.run("dspark_vllm:draft", env=env | switch, **options), ({}, ON))
     assert "main_proj is split; Triton serves" in on.log and "main_proj is split" not in off.log
     assert on.value["drafted"] >= 5 * len(prompts)
     assert on.value["tokens"] == off.value["tokens"]

@@ -1,5 +1,7 @@
 """SGLANG_INT8_LM_HEAD in SGLang's own server, from the built wheel, over HTTP."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -70,6 +72,8 @@ def run(engines, tmp_path_factory):
         "tied off": case("update", None, **tied, prompt=PROMPT, flags=TINY),
         "tied 1": case("update", "1", **tied, prompt=PROMPT, flags=TINY),
         **{f"untied {mode}": case("update", mode, **untied, prompt=PROMPT, flags=TINY) for mode in MODES},
+        "gpu off": case("score", None, **tiny, flags=TINY),
+        "gpu exact": case("score", "exact", **tiny, flags=TINY),
         "gpu saver": case("update", "1", **untied, prompt=PROMPT, flags=[*TINY, "--enable-memory-saver"]),
         "two ranks": case("score", "exact", **tiny, flags=TINY + TWO_RANKS),
         "fp32": case("score", "1", **tiny, flags=[*TINY, "--enable-fp32-lm-head"]),
@@ -104,6 +108,16 @@ def test_exact_mode_gives_the_text_of_stock(stock, run, series, device):
     ours, theirs = run(series, device, "smollm2 exact"), stock(series, device, "smollm2").value
     assert ours.value["text"] == theirs["text"] and ours.value["logprobs"] != theirs["logprobs"]
     assert "INT8 lm-head: 49152 x 576 on this rank" in ours.log
+
+
+@pytest.mark.gpu
+def test_exact_mode_keeps_the_greedy_tokens_in_cuda_graphs(engines, run, series):
+    engines(series)  # installed once, before the servers start side by side
+    with ThreadPoolExecutor() as pool:
+        ours, plain = pool.map(lambda label: run(series, "cuda", label), ["gpu exact", "gpu off"])
+    assert "INT8 lm-head: 1024 x 256 on this rank" in ours.log and "INT8 lm-head" not in plain.log
+    assert ours.value["tokens"] == plain.value["tokens"] and 0 < distance(ours.value, plain.value) < 0.1
+    assert (ours.value["logprobs"] - plain.value["logprobs"])[-4:].abs().max() < 0.2
 
 
 @pytest.mark.parametrize("device", DEVICES)

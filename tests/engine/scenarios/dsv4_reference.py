@@ -3,11 +3,13 @@
 import torch
 from transformers import DeepseekV4ForCausalLM
 
+PLAIN = {"dtype": torch.float32, "use_kernels": False}  # or transformers asks for kernels from its hub
+
 
 @torch.no_grad()
 def logprobs(folder, batches):
     """Of each token after the first, in fp32."""
-    model, report = DeepseekV4ForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = DeepseekV4ForCausalLM.from_pretrained(folder, output_loading_info=True, **PLAIN)
     assert not any(report.values()), report
     return [model(ids).logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0] for ids in batches]
 
@@ -19,7 +21,7 @@ def cost_of_overlapping_splits(folder, ids, prompt_tokens):
     Its four splits start 64 channels apart, and each sums to the end of the 256. The first layer's attention has
     another kernel.
     """
-    model = DeepseekV4ForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = DeepseekV4ForCausalLM.from_pretrained(folder, **PLAIN)
     exact = model(ids).logits[:, prompt_tokens:].log_softmax(2)
     counts = torch.arange(1, 5).repeat_interleave(64).repeat(model.config.hc_mult)
 

@@ -6,15 +6,20 @@ import sys
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 
 
+def downloaded(name):
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in FILES}
+    return folder
+
+
 def tied_and_untied(name, folder):
     """The paths of a tied model, and of a copy whose head is a tensor of its own."""
-    tied = Path(snapshot_download(name, allow_patterns=FILES))
+    tied = downloaded(name)
     for file in set(FILES) - {"model.safetensors"}:
         shutil.copyfile(tied / file, folder / file)
     config = json.loads((tied / "config.json").read_text())

@@ -27,7 +27,8 @@ def describe_pictures(model):
     """For each of two pictures, the log-probabilities of 100 tokens as the answer's first."""
     noise = (torch.rand(2, 4, 4, 3, generator=torch.Generator().manual_seed(0)) * 255).byte().numpy()
     question = {"text": "<|vision_start|><|image_pad|><|vision_end|>def describe(self, picture): return"}
-    question |= {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True, "token_ids_logprob": [*range(100)]}
+    question |= {"return_logprob": True, "token_ids_logprob": [*range(100)]}
+    question["sampling_params"] = {"max_new_tokens": 2, "ignore_eos": True}  # the second takes a decoding step
     rows = []
     with serving(model, ["--mm-attention-backend", "sdpa"]) as server:
         for pixels in noise:

@@ -5,15 +5,14 @@ import pickle
 from pathlib import Path
 
 import torch.nn.functional as F
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-from .real_models import FILES
+from .real_models import downloaded
 from .sglang_server import serving
 
 
 def complete(name, text):
-    with serving(snapshot_download(name, allow_patterns=FILES)) as server:
+    with serving(downloaded(name)) as server:
         answer = server.ask("v1/completions", model="default", prompt=text, max_tokens=6, temperature=0, logprobs=5)
         return answer["choices"][0]
 

@@ -27,17 +27,22 @@ FLAGS += ["--max-running-requests", 8, "--disable-radix-cache", "--grammar-backe
 if ON_CPU:
     FLAGS += ["--device", "cpu", "--attention-backend", "torch_native", "--disable-overlap-schedule"]
 else:  # CUDA graphs are on by default. FlashInfer would compile for minutes.
-    FLAGS += ["--attention-backend", "triton", "--sampling-backend", "pytorch"]
+    FLAGS += ["--attention-backend", "triton", "--sampling-backend", "pytorch", "--decode-log-interval", 1]
+    FLAGS += ["--cuda-graph-max-bs-decode", 8, "--cuda-graph-bs-prefill", 16, 32, 64]
+    # The cache has a fixed size. A high fraction only keeps the start from failing while others take memory.
+    FLAGS += ["--mem-fraction-static", 0.95]
 
 
 def each(cases):
-    """``cases.each`` for SGLang. On a CPU it is imported once, and each server is a fork."""
+    """``cases.each`` for SGLang, or what the machine lacks. On a CPU it is imported once, and each server is a fork."""
     if ON_CPU:
         for module in ("sglang_shim", "sglang.launch_server", "sglang.srt.entrypoints.http_server"):
             importlib.import_module(module)
         for module in ("managers.tp_worker", "models.registry", "entrypoints.openai.serving_responses"):
             importlib.import_module(f"sglang.srt.{module}")
         importlib.import_module("sglang_operators").install_in_models()
+    elif lack := lacking(1 + any("--tp-size" in arguments.get("flags", ()) for _, _, arguments in cases.values())):
+        return lack
     return forking.forked(cases)
 
 
