@@ -168,6 +168,20 @@ def test_an_edit_on_top_is_lost_only_by_force(patched, site, command, result):
     assert (site / "demo/core.py").read_text() == result
 
 
+def test_an_imported_edit_no_longer_stops_apply_but_a_later_one_does(patched, site):
+    patched.run("apply", "--site", site)
+    core, mine = site / "demo/core.py", TRIPLED + "mine = 1\n"
+    core.write_text(mine)
+    patched.run("import", "demo/1.0", "--site", site, "--name", "mine")
+    core.write_text(mine + "later = 2\n")
+    assert "has drifted" in patched.run("apply", "--site", site, status=1)
+    core.write_text(mine)
+    patched.run("apply", "--site", site)
+    assert (core.read_text(), state(patched, "--site", site)) == (mine, ("patched", {}))
+    patched.run("revert", "--site", site)
+    assert core.read_text() == CORE
+
+
 def test_status_looks_at_the_copy_that_python_would_import(patched, site, tmp_path, monkeypatch):
     patched.run("apply", "--site", site)
     shutil.copytree(site / "demo", tmp_path / "shadow/demo")

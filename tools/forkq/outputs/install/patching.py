@@ -82,7 +82,7 @@ def _plan(
     current = installation.manifest()
     if current and current.via == "wheel":
         return _plan_for_wheel(installation, series, selection, current)
-    originals = _originals(installation, current, force=force)
+    originals = _originals(installation, current)
     prefix, notes = series.pin.source_prefix, []
     stock = Upstream(series.pin, _restored(installation.tree(prefix), originals, prefix), built=True)
     if merge and unknown_files(stock.tree, series):
@@ -95,7 +95,10 @@ def _plan(
     if manifest == current and not reinstalled and not patched_drift(installation, manifest):
         return Plan(Outcome(installation, "unchanged", current), {})
     outcome = Outcome(installation, "upgraded" if current else "applied", manifest, notes)
-    return Plan(outcome, _writes(installation, checked, manifest, originals))
+    files = _writes(installation, checked, manifest, originals)
+    if not force:
+        _require_no_loss(installation, current, originals, files)
+    return Plan(outcome, files)
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,9 @@ def revert(installation: Installation, *, force: bool = False) -> Outcome:
             stock = f"{installation.upstream}=={installation.version}"
             hint = f"Install upstream's: `pip install --force-reinstall --no-deps {stock}`."
             raise ForkqError(f"{installation} came from a forkq wheel, so there are no originals to restore", hint)
-        originals = _originals(installation, current, force=force)
+        originals = _originals(installation, current)
+        if not force:
+            _require_no_loss(installation, current, originals)
         stale = dict.fromkeys(_bytecode(installation.root, originals))
         return Plan(Outcome(installation, "reverted", current), stale | originals).write()
 
@@ -133,8 +138,8 @@ def _plan_for_wheel(installation: Installation, series: Series, selection: Selec
     return Plan(Outcome(installation, "unchanged", current), {})
 
 
-def _originals(installation: Installation, current: Manifest | None, *, force: bool) -> Originals:
-    """What an earlier ``apply`` replaced. Refuses to go on if that would lose someone's edit."""
+def _originals(installation: Installation, current: Manifest | None) -> Originals:
+    """What an earlier ``apply`` replaced, and nothing for the files that were added to the kernels since."""
     if current is None or installation.records is None:
         return {}
     originals = store.unpack(installation.records)
@@ -145,19 +150,30 @@ def _originals(installation: Installation, current: Manifest | None, *, force: b
         originals = {name: file for name, file in originals.items() if name in ours or name.startswith(f"{own}/")}
     if not all(is_inside(name.removeprefix(f"{own}/")) for name in originals):
         raise ForkqError(f"{store.FILENAME} names a path outside the installation", "Reinstall the distribution.")
-    if installation.records == installation.backup:
-        return originals
-    edited = [
+    return dict.fromkeys(_edited(installation, current)) | originals
+
+
+def _edited(installation: Installation, current: Manifest) -> list[str]:
+    if installation.records in (None, installation.backup):
+        return []
+    return [name for name, fault in patched_drift(installation, current).items() if fault != "missing"]
+
+
+def _require_no_loss(installation: Installation, current: Manifest | None, *known: Originals) -> None:
+    """Refuse to overwrite a file that was edited after ``apply``, unless it is now as in one of *known*."""
+    if current is None:
+        return
+    lost = [
         name
-        for name, fault in patched_drift(installation, current).items()
-        if fault != "missing" and (installation.root / name).read_bytes() != getattr(originals.get(name), "data", None)
+        for name in _edited(installation, current)
+        if (installation.root / name).read_bytes() not in [getattr(files.get(name), "data", None) for files in known]
     ]
-    if edited and not force:
+    if lost:
         raise ForkqError(
-            f"{installation} has drifted: {', '.join(edited[:5])} changed after `forkq apply`",
-            f"Keep the edits with `forkq import {current.series} --site {installation.root}`; --force discards them.",
+            f"{installation} has drifted: {', '.join(lost[:5])} changed after `forkq apply`",
+            f"Keep the edits with `forkq import {current.series} --site {installation.root}`, and then "
+            "`forkq apply`; --force discards them.",
         )
-    return dict.fromkeys(edited) | originals
 
 
 def stock_tree(installation: Installation, tree: Tree) -> Tree:
@@ -165,7 +181,9 @@ def stock_tree(installation: Installation, tree: Tree) -> Tree:
     current = installation.manifest()
     if current and current.via == "wheel":
         raise ForkqError(f"{installation} came from a forkq wheel, so it is patched already", "Install upstream's.")
-    return _restored(tree, _originals(installation, current, force=False), "")
+    originals = _originals(installation, current)
+    _require_no_loss(installation, current, originals)
+    return _restored(tree, originals, "")
 
 
 def _restored(tree: Tree, originals: Originals, prefix: str) -> Tree:
