@@ -83,6 +83,40 @@ def test_refresh_marks_the_patch_whose_adapter_no_longer_fits(user):
     assert report["patches"][1]["problems"][0]["path"] == "kernels/adapters/demo/fast.py"
 
 
+@pytest.fixture
+def stopped_at_the_adapter(user):
+    with_adapter(user, WITH_HELPER)
+    user.pin("2.0", DEMO | {"demo/util.py": "def renamed(): ...\n"})
+    output = user.run("refresh", "demo/1.0", "--to", "2.0", status=3)
+    assert "kernels/adapters/demo/fast.py is in the queue, not in the checkout" in output
+    return user
+
+
+@pytest.mark.parametrize("action", ["--continue", "--skip"])
+def test_an_edit_at_a_stop_must_not_break_the_series_that_share_the_adapter(stopped_at_the_adapter, action):
+    user = stopped_at_the_adapter
+    user.kernel("adapters/demo/fast.py", "from demo.util import renamed\n")
+    assert "in demo/1.0, the import of renamed fails" in user.run("refresh", action, status=3)
+    user.kernel("adapters/demo/fast.py", "def run(helper):\n    return helper()\n")
+    user.run("refresh", "--continue")
+    user.run("check")
+
+
+def test_a_fault_made_at_a_stop_is_not_excused_as_one_of_the_old_series(stopped_at_the_adapter):
+    user = stopped_at_the_adapter
+    user.kernel("adapters/demo/fast.py", "from demo.util import misspelt\n")
+    report = user.json("refresh", "--continue", status=3)
+    assert (report["stopped_at"], report["written"]) == ("hook.patch", False)
+
+
+def test_a_fault_that_another_series_had_before_the_stop_does_not_hold_it_up(user):
+    with_adapter(user, WITH_HELPER)
+    user.change("faulty", "from demo.util import absent\n", None, "demo/faulty.py")
+    user.pin("2.0", WITHOUT_HELPER).run("refresh", "demo/1.0", "--to", "2.0", status=3)
+    user.kernel("adapters/demo/fast.py", "def run(helper):\n    return helper()\n")
+    assert user.json("refresh", "--continue")["written"]
+
+
 BASE = "class Base:\n    def __init__(self):\n        self.width = 1\n    def apply(self): ...\ndef cut(rows, columns): ...\n"
 SUBCLASS = """from demo.util import Base, cut
 class Fast(Base):

@@ -52,10 +52,12 @@ class Carrier:
         self.patches.append(patch)
         gc.collect(0)  # the command line turns the collector off, and a merge's trees of statements are cyclic
 
-    def judge(self, *, same_release: bool = False) -> None:
+    def judge(self, *, same_release: bool = False, old_kernels: Tree | None = None) -> None:
         """Mark as broken what has a problem that the old series did not have, and keep only the sound proposals.
 
-        On the *same_release* there is no old series to compare with, so only what is certain counts.
+        On the *same_release* there is no old series to compare with, so only what is certain counts. The old series
+        had *old_kernels*, if a person has edited the kernels since.
         """
         if self.patches:
-            Judge(self.old, self.new, self.kernels, self._release, certain_only=same_release).judge(self.patches)
+            then = self.kernels if old_kernels is None else old_kernels
+            Judge(self.old, then, self.new, self.kernels, self._release, certain_only=same_release).judge(self.patches)

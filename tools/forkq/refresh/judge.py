@@ -24,13 +24,21 @@ Proposal = tuple[CarriedPatch, int]  # the number of the patch's file that has i
 
 
 class Judge:
-    """*new* has every patch on it, with upstream's side of each conflict."""
+    """*new* has every patch on it, with upstream's side of each conflict. *old_kernels* go with the *old* stacks."""
 
     def __init__(
-        self, old: Sequence[Stack], new: Stack, kernels: Tree, release: Release, *, certain_only: bool
+        self,
+        old: Sequence[Stack],
+        old_kernels: Tree,
+        new: Stack,
+        kernels: Tree,
+        release: Release,
+        *,
+        certain_only: bool,
     ) -> None:
+        self._old_kernels = old_kernels
         self.old, self.new, self.kernels, self.certain_only = old, new, kernels, certain_only
-        self.modules, self._old_modules = modules_of(new, kernels), modules_of(old[0], kernels)
+        self.modules, self._old_modules = modules_of(new, kernels), modules_of(old[0], old_kernels)
         self._old_stock, self._stock = (modules_of(Stack(stack.upstream), {}) for stack in (old[0], new))
         self._mender = Mender(self.modules, release)
         self._files: list[Carried] = []
@@ -92,7 +100,7 @@ class Judge:
         paths = {path for finding in findings for path in (finding.path, self._sources.get(finding.path, finding.path))}
         if unknown := paths - self._known.keys():
             self._known |= {path: Counter() for path in unknown}
-            for finding in (f for stack in self.old for f in examine(stack, self.kernels, only=unknown, types=True)):
+            for finding in (f for old in self.old for f in examine(old, self._old_kernels, only=unknown, types=True)):
                 self._known.setdefault(finding.path, Counter())[finding.kind, finding.subject] += 1
         known = sum((self._known[path] for path in paths), Counter[tuple[str, str]]())
         sorted_out: tuple[list[Finding], list[Finding]] = [], []

@@ -14,10 +14,10 @@ from forkq.queue.apply import Stack, Step
 from forkq.queue.manifest import sha256
 from forkq.queue.pinning import Origin, make_pin, pin_files, release_name
 from forkq.queue.selection import listed_name
-from forkq.refresh import memory, saving, stops
+from forkq.refresh import memory, saving, shared_kernels, stops
 from forkq.refresh.carry import CarriedPatch, Carrier
 from forkq.refresh.selections import broken_profiles, new_series_writes
-from forkq.refresh.state import Resolution, State, present, unpack
+from forkq.refresh.state import Resolution, State, pack, present, unpack
 from forkq.upstream.fetch import open_upstream
 from forkq.upstream.pin import Artifact, Pin, SeriesName
 
@@ -158,7 +158,7 @@ def carry(job: Job) -> Carrier:
     for step in (step for step in job.steps() if step.name not in job.state.skipped):
         carrier.push(_merged(job.queue, job.state, carrier, step))
     carrier.new.require(str(job.pin.name))
-    carrier.judge()
+    carrier.judge(old_kernels=job.state.kernels_then())
     return carrier
 
 
@@ -176,6 +176,7 @@ def run(job: Job, carrier: Carrier | None = None, *, dry_run: bool = False, then
         return report
     if report.needs_a_person:
         return _stop(queue, state, carrier, report)
+    shared_kernels.require_others_sound(queue, state, carrier.kernels)
     files = job.writes(carrier, report)
     report.notes += saving.save(queue, "your resolutions of patches that are gone", _unused(state, carrier))
     stops.discard(queue)
@@ -227,6 +228,9 @@ def _stop(queue: Queue, state: State, carrier: Carrier, report: Report) -> Repor
     for earlier in carrier.patches[:index]:
         if earlier.text:
             stack.push_text(earlier.name, earlier.text)
+    if state.old_kernels is None:
+        state.old_kernels = pack(dict(carrier.kernels))
+    report.notes += shared_kernels.advice(patch.problems, carrier.kernels)
     state.stop = None  # while the checkout changes, it is not a resolution of anything
     queue.commit(state.writes(queue))
     names = [each.name for each in report.patches]

@@ -65,6 +65,7 @@ class State:
     skipped: list[str] = field(default_factory=list)
     resolved: list[Resolution] = field(default_factory=list)
     stop: Stop | None = None
+    old_kernels: Packed | None = None  # as they were at the first stop
     origin: str | None = None  # for `add`: the folder of the queue that has *source*
     kernels: dict[str, str | None] = field(default_factory=dict)  # for `add`: those to take, and the hash to replace
     kept: list[str] = field(default_factory=list)  # for `add`: those of *only* that the target has already
@@ -75,6 +76,9 @@ class State:
     @property
     def command(self) -> str:
         return "import" if self.backport else "add" if self.origin else "propagate" if self.since else "refresh"
+
+    def kernels_then(self) -> Tree | None:
+        return None if self.old_kernels is None else present(unpack(self.old_kernels))
 
     def target_pin(self) -> Pin:
         return pin_from(self.pin, SeriesName.parse(self.target), "the refresh in progress")
