@@ -173,7 +173,7 @@ def test_propagate_carries_only_the_change(shop):
     before = snapshot(shop.root / "diffs")
     git(shop.root, "commit", "-qam", "Fix")
     output = shop.run("propagate", "hook", "--from", "demo", "--since", "HEAD~1")
-    assert "no line is left" in output and "demo/1.0 stays as it is" in output
+    assert "no line of code is left" in output and "demo/1.0 stays as it is" in output
     assert snapshot(shop.root / "diffs") == before
 
 

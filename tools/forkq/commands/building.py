@@ -69,7 +69,8 @@ def wheels(
 ) -> None:
     """Build patched wheels.
 
-    By default each upstream's newest series, for this machine. Nothing is written unless every series passes `check`.
+    By default each upstream's newest series, for this machine. Nothing is written unless every series passes `check`,
+    which here runs without its type checker.
     """
     from forkq.outputs import wheel
     from forkq.upstream.tags import Target

@@ -165,7 +165,7 @@ def _as_lines(report: "Report", dry_run: bool) -> Iterator[str]:
     reached = names.index(report.stopped_at) + 1 if report.stopped_at else len(names)
     for patch in report.patches[:reached]:
         if report.command == "propagate" and patch.status == "upstream":
-            yield f"{'nothing':9} {patch.name}: no line is left to change"
+            yield f"{'nothing':9} {patch.name}: no line of code is left to change"
             continue
         yield f"{patch.status:9} {patch.name}" + _why_dropped(patch)
         yield from (f"  {line}" for line in _details(patch, with_proposals=patch.name == report.stopped_at))
