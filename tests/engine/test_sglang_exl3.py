@@ -35,6 +35,7 @@ REFUSED = {
     "No layer of the model takes model.layers.0.mlp.side_proj.trellis": ("surplus", []),
     "No tensor of the pack fills the model's model.norm.weight": ("incomplete", []),
     "lists an EXL3 trellis": ("unquantized", ["--quantization", "exl3"]),
+    "the model was not built for EXL3": ("undeclared", []),
     "mixes EXL3 with another quantization": ("fp8", []),
     "must start and end at multiples of 128": ("narrow", TWO_RANKS),
     "cannot be served with --load-format sharded_state": ("llama", ["--load-format", "sharded_state"]),
@@ -121,10 +122,12 @@ def run(engines, tmp_path_factory):
         "qwen": with_two_key_heads("qwen3.5"),
         "other": moe.plus({name: -tensor for name, tensor in moe.tensors.items() if name.endswith("down_proj.svh")}),
         "narrow": narrow,
+        "undeclared": moe,
         "surplus": llama.plus(side),
         "incomplete": llama.without("model.norm"),
     }
     folders = {name: pack.save(root / name) for name, pack in packs.items()}
+    shutil.copy(folders["undeclared"] / "twin/config.json", folders["undeclared"])
     for file in (*(CONVERTED / "qwen3.5").glob("tokenizer*"), CONVERTED / "qwen3.5/preprocessor_config.json"):
         for folder in (folders["qwen"], folders["qwen"] / "twin"):
             shutil.copy(file, folder)
