@@ -7,12 +7,14 @@ from torch import Tensor
 
 from .. import int8_head
 from ..device import INTERPRETED, Gpu
-from ..int8_head import Int8Head, QuantizedHead, gemm, heuristics, reference
+from ..int8_head import Int4Head, Int8Head, gemm, heuristics, reference
+from ..int8_head.exact import multiply_exact
+from ..int8_head.shortlist import multiply_shortlist
 from ..int8_head.weights import MAX_HIDDEN
 from ..launch_config import LaunchConfig, Plan
 from .layer import REFERENCE_ELEMENTS, Inputs, Layer, activations, powers_of_two, steps, worst_row
 
-Weights = tuple[Int8Head, Tensor, QuantizedHead]  # with what it was quantized from, and the shortlist's head
+Weights = tuple[Int8Head, Tensor, Int4Head]  # with what it was quantized from, and the shortlist's head
 
 WEIGHT_SIZE = 0.02
 # A recomputed logit is the unquantized one, but for the order of an fp32 sum. int8 is off by about 0.002.
@@ -38,19 +40,24 @@ class Head(Layer):
 
     def weights(self, device: str) -> Weights:
         weight = activations(self.vocabulary, self.hidden, device=device).mul_(WEIGHT_SIZE)
-        return int8_head.quantize(weight), weight, int8_head.quantize_for("shortlist", weight)
+        return int8_head.quantize(weight), weight, Int4Head.empty_like(weight).fill(weight)
 
     def inputs(self, rows: int, device: str) -> Inputs:
         return (activations(rows, self.hidden, device=device),)
 
     def run(self, weights: Weights, inputs: Inputs, mode: str = "", dtype: torch.dtype | None = None) -> Tensor:
         (head, weight, small), (x,) = weights, inputs
-        if mode:
+        if mode and (not INTERPRETED or len(x) > int8_head.EXACT_MAX_TOKENS):
             return int8_head.project(mode, x, small if mode == "shortlist" else head, weight, dtype=dtype)
         if not INTERPRETED:
             return int8_head.linear(x, head, dtype=dtype)
-        out = x.new_empty(len(x), self.vocabulary, dtype=dtype)
-        gemm.multiply(x, head, None, out)
+        out = x.new_empty(len(x), self.vocabulary, dtype=dtype)  # the entry points give CPU tensors to torch
+        if mode == "shortlist":
+            multiply_shortlist(x, small, weight, None, out, self.vocabulary)
+        elif mode:
+            multiply_exact(x, head, weight, None, out, self.vocabulary)
+        else:
+            gemm.multiply(x, head, None, out)
         return out
 
     def _logits(self, x: Tensor, weight: Tensor) -> Tensor:

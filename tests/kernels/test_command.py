@@ -16,6 +16,7 @@ from forkq_kernels.command.layer import TOLERANCE, worst_row
 from forkq_kernels.command.machine import Machine
 from forkq_kernels.device import Gpu, assuming, gpu_of
 from forkq_kernels.exl3 import linear as linear_module
+from forkq_kernels.int8_head import exact, shortlist
 from forkq_kernels.tuning import Table
 
 DEVICE = "cpu" if triton.knobs.runtime.interpret else "cuda"
@@ -139,6 +140,24 @@ def test_each_mode_of_the_head_is_held_to_the_unquantized_weight(monkeypatch, ca
     monkeypatch.setattr(int8_head.QuantizedHead, "fill", lambda head, weight: fill(head, weight.flip(0)))
     assert main(["check", "head:64x2000", "--rows", "2"], Clock(valley).machine()) == 1
     assert capsys.readouterr().out.count("FAILED") == len(int8_head.MODES)
+
+
+@pytest.mark.parametrize("module", [exact, shortlist])
+def test_each_mode_of_the_head_runs_its_own_kernels(module, monkeypatch, capsys):
+    for name, kernel in list(vars(module).items()):
+        if isinstance(kernel, triton.KernelInterface):
+            monkeypatch.setattr(module, name, None)
+    assert main(["check", "head:64x2000", "--rows", "2"], Clock(valley).machine()) == 1
+    assert f"FAILED head:64x2000 {module.__name__.rpartition('.')[2]}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_check_of_one_ranks_experts_always_reaches_one(rows, monkeypatch):
+    layer = layer_named("experts:1of64x128x128:top2:2:mcg")
+    weights = layer.weights(DEVICE)
+    assert layer.error(weights, rows, DEVICE) <= TOLERANCE
+    monkeypatch.setattr(layer, "run", lambda weights, inputs: 2 * layer.expected(weights, inputs))
+    assert all(layer.error(weights, rows, DEVICE) > TOLERANCE for _ in range(10))
 
 
 def test_one_bad_row_or_a_nan_is_a_mismatch():
