@@ -58,7 +58,9 @@ def load(gpu: str) -> Table:
     name, entries = file_name(gpu), Entries()
     for folder in (SHIPPED, cache_folder()):
         try:
-            found = sorted(folder.glob(f"{name.partition('.')[0]}.triton-*.json"))
+            found = sorted(path for path in folder.iterdir() if path.match(f"{name.partition('.')[0]}.triton-*.json"))
+        except FileNotFoundError:
+            continue
         except OSError as error:
             _ignore(folder, f"it cannot be read ({error.strerror})")
             continue

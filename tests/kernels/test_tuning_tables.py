@@ -86,6 +86,13 @@ def test_a_table_is_only_for_its_gpu_and_its_triton(table, caplog, monkeypatch):
     assert not tuning.load(GPU).entries and "cannot be read" in caplog.text
 
 
+def test_a_folder_of_tables_that_cannot_be_listed_is_reported(table, caplog):
+    shutil.rmtree(table.parent)
+    assert not tuning.load(GPU).entries and not caplog.text
+    table.parent.touch()
+    assert not tuning.load(GPU).entries and "cannot be read" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("changed", "kept"),
     [
