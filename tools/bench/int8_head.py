@@ -65,10 +65,11 @@ def plain_mode(weight: torch.Tensor) -> list[bool]:
     def worst(ratio: Callable[[dict[str, float]], float], low: int, high: int) -> float:
         return min(ratio(row) / row["INT8"] for tokens, row in times.items() if low <= tokens <= high)
 
+    lead = worst(lambda row: min(row[name] for name in peers), 1, 64)
     return [
         check_target("% of the floor, to 16 rows", worst(lambda row: 100 * floor, 1, 16), at_least=93),
         check_target("% of the floor, 64 rows", worst(lambda row: 100 * floor, 64, 64), at_least=85),
-        check_target("× the best peer, to 64 rows", worst(lambda row: min(row[n] for n in peers), 1, 64), at_least=1),
+        check_target(f"× the best of {', '.join(peers)}, to 64 rows", lead, at_least=1),
         check_target("× cuBLAS, 128 rows", worst(lambda row: row[CUBLAS], 128, 128), at_least=1),
         check_target("× cuBLAS, 129 to 512 rows", worst(lambda row: row[CUBLAS], 129, 512), at_least=0.97),
         check_target("× cuBLAS, to 8192 rows", worst(lambda row: row[CUBLAS], 128, 8192), at_least=0.8),

@@ -1,5 +1,6 @@
 """DeepSeek-V4-Flash's output projection on one rank, beside the read floor, unfused torch and vLLM's DeepGEMM path."""
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -137,11 +138,12 @@ def main() -> None:
     slowest = max(row["Triton"] for tokens, row in times.items() if tokens <= 16)
     met = [check_target("TP 1, the worst of 1 to 16 tokens over the read floor", slowest / floor, at_most=1.6)]
     for tp, (times, _) in tables.items():
+        lead = kept = math.nan  # missed, if DeepGEMM did not run
         if "auto" in times[1]:
             lead = min(row["DeepGEMM"] / row["auto"] for row in times.values())
-            met.append(check_target(f"TP {tp}, auto's speed over DeepGEMM at its worst size", lead, at_least=0.97))
             kept = min(row["Triton"] / row["auto"] for tokens, row in times.items() if tokens <= 16)
-            met.append(check_target(f"TP {tp}, auto's speed over Triton, 1 to 16 tokens", kept, at_least=0.97))
+        met.append(check_target(f"TP {tp}, auto's speed over DeepGEMM at its worst size", lead, at_least=0.97))
+        met.append(check_target(f"TP {tp}, auto's speed over Triton, 1 to 16 tokens", kept, at_least=0.97))
     sys.exit(not all(met))
 
 
