@@ -17,7 +17,7 @@ from ..exl3.packed import Packed, Shape
 from ..launch_config import LaunchConfig, Plan
 from .exl3_plans import other_kernels, variations
 from .exl3_weights import random_packed
-from .layer import REFERENCE_ELEMENTS, Calls, Inputs, Layer, activations, powers_of_two, worst_row
+from .layer import REFERENCE_ELEMENTS, Calls, Inputs, Layer, activations, powers_of_two
 
 RATE = r"\d(?:\.5)?:\w+"
 ROUTINGS = 24  # that take turns while experts are timed
@@ -154,13 +154,13 @@ class Experts(Layer):
             out[token] += _product(hidden, down, 0, expert) * shares[token, choice, None]
         return out
 
-    def error(self, weights: tuple[Packed, Packed], rows: int, device: str, mode: str = "") -> float:
+    def checked_inputs(self, rows: int, device: str) -> Inputs:
         """A token without a held expert gives zero under any plan, so every other one gets one, from the last."""
         inputs = self.inputs(rows, device)
         experts = inputs[1][(rows - 1) % 2 :: 2]
         held = torch.randint_like(experts[:, 0], self.held)
         experts[:, 0] = experts[:, 0].where((experts < self.held).any(1), held)
-        return worst_row(self.run(weights, inputs), self.expected(weights, inputs))
+        return inputs
 
     def _chosen(self, rows: int) -> float:
         """How many of the experts held get a token, on average."""

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from .. import int8_head
 from ..device import INTERPRETED, Gpu
-from ..int8_head import Int4Head, Int8Head, gemm, heuristics, reference
+from ..int8_head import Int4Head, Int8Head, QuantizedHead, gemm, heuristics, reference
 from ..int8_head.exact import multiply_exact
 from ..int8_head.shortlist import multiply_shortlist
 from ..int8_head.weights import MAX_HIDDEN
 from ..launch_config import LaunchConfig, Plan
 from .layer import REFERENCE_ELEMENTS, Inputs, Layer, activations, powers_of_two, steps, worst_row
 
-Weights = tuple[Int8Head, Tensor, Int4Head]  # with what it was quantized from, and the shortlist's head
+Weights = tuple[Int8Head, Tensor, QuantizedHead]  # with what it was quantized from, and the shortlist's head
 
 WEIGHT_SIZE = 0.02
 # A recomputed logit is the unquantized one, but for the order of an fp32 sum. int8 is off by about 0.002.
@@ -40,20 +40,19 @@ class Head(Layer):
 
     def weights(self, device: str) -> Weights:
         weight = activations(self.vocabulary, self.hidden, device=device).mul_(WEIGHT_SIZE)
-        return int8_head.quantize(weight), weight, Int4Head.empty_like(weight).fill(weight)
+        return int8_head.quantize(weight), weight, int8_head.quantize_for("shortlist", weight)
 
     def inputs(self, rows: int, device: str) -> Inputs:
         return (activations(rows, self.hidden, device=device),)
 
     def run(self, weights: Weights, inputs: Inputs, mode: str = "", dtype: torch.dtype | None = None) -> Tensor:
         (head, weight, small), (x,) = weights, inputs
-        if mode and (not INTERPRETED or len(x) > int8_head.EXACT_MAX_TOKENS):
-            return int8_head.project(mode, x, small if mode == "shortlist" else head, weight, dtype=dtype)
-        if not INTERPRETED:
-            return int8_head.linear(x, head, dtype=dtype)
+        quantized = small if mode == "shortlist" else head
+        if not INTERPRETED or (mode and len(x) > int8_head.EXACT_MAX_TOKENS):
+            return int8_head.project(mode or "1", x, quantized, weight, dtype=dtype)
         out = x.new_empty(len(x), self.vocabulary, dtype=dtype)  # the entry points give CPU tensors to torch
-        if mode == "shortlist":
-            multiply_shortlist(x, small, weight, None, out, self.vocabulary)
+        if isinstance(quantized, Int4Head):
+            multiply_shortlist(x, quantized, weight, None, out, self.vocabulary)
         elif mode:
             multiply_exact(x, head, weight, None, out, self.vocabulary)
         else:
@@ -69,7 +68,7 @@ class Head(Layer):
 
     def error(self, weights: Weights, rows: int, device: str, mode: str = "") -> float:
         """In the other modes each logit is the quantized or the unquantized one, and the largest are unquantized."""
-        inputs = self.inputs(rows, device)
+        inputs = self.checked_inputs(rows, device)
         precise = self._logits(inputs[0], weights[1])
         if not mode:  # on a CPU the reference is what runs, so hold it to the unquantized product too
             result = self.run(weights, inputs)

@@ -72,9 +72,13 @@ class Layer(ABC):
     def bytes_read(self, rows: int, mode: str = "") -> int:
         return self.nbytes
 
+    def checked_inputs(self, rows: int, device: str) -> Inputs:
+        """Inputs on which a wrong kernel shows. Timing takes the typical ones."""
+        return self.inputs(rows, device)
+
     def error(self, weights: Any, rows: int, device: str, mode: str = "") -> float:
         """That of the worst row. The inputs are new, so a result that an earlier call left in memory cannot pass."""
-        inputs = self.inputs(rows, device)
+        inputs = self.checked_inputs(rows, device)
         return worst_row(self.run(weights, inputs, mode), self.expected(weights, inputs))
 
     def calls(self, copies: list[Any], rows: int, device: str, mode: str = "") -> Calls:

@@ -156,7 +156,7 @@ def test_the_check_of_one_ranks_experts_always_reaches_one(rows, monkeypatch):
     layer = layer_named("experts:1of64x128x128:top2:2:mcg")
     weights = layer.weights(DEVICE)
     assert layer.error(weights, rows, DEVICE) <= TOLERANCE
-    monkeypatch.setattr(layer, "run", lambda weights, inputs: 2 * layer.expected(weights, inputs))
+    monkeypatch.setattr(layer, "run", lambda weights, inputs, mode: 2 * layer.expected(weights, inputs))
     assert all(layer.error(weights, rows, DEVICE) > TOLERANCE for _ in range(10))
 
 
