@@ -50,7 +50,8 @@ class Equalizer:
         # A huge or undefined row would reach every logit through μ.
         sizes = sample.abs().amax(1, keepdim=True)
         sample = sample.where(sizes / MAX_RATIO <= sizes.nanmedian(), 0)
-        variance, mean = torch.var_mean(sample.float(), dim=0, correction=0)
+        # Transposed, since CUDA takes several times the sample's size in scratch memory to reduce its columns.
+        variance, mean = torch.var_mean(sample.T.contiguous().float(), dim=1, correction=0)
         scales = (self.gain.to(mean.device) / _relative(variance.sqrt())).sqrt()
         hidden = len(mean)
         self.columns[0, :hidden], self.columns[0, hidden:] = mean, 0
