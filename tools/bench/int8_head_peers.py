@@ -84,7 +84,7 @@ def online(scheme: str, weight: torch.Tensor) -> Product:
     from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineLinearMethod
     from vllm.model_executor.layers.quantization.online.int4 import Int4PerGroup32AsymLMHeadMethod
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-    from vllm.model_executor.parameter import ModelWeightParameter
+    from vllm.model_executor.parameter import BasevLLMParameter, ModelWeightParameter
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     kind = {"fp8": Fp8PtpcOnlineLinearMethod, "int4": Int4PerGroup32AsymLMHeadMethod}[scheme]
@@ -92,6 +92,9 @@ def online(scheme: str, weight: torch.Tensor) -> Product:
         layer = ParallelLMHead(*weight.shape, params_dtype=weight.dtype, quant_method=kind())
         padded = F.pad(weight, (0, 0, 0, layer.num_embeddings_padded - len(weight)))
         layer.weight = ModelWeightParameter(data=padded, input_dim=1, output_dim=0, weight_loader=layer.weight_loader)
+        if scheme == "int4":  # vLLM 0.35.0 would make these plain parameters, which its CUDA kernels refuse
+            for name in ("weight_scale", "weight_zero_point"):
+                setattr(layer, name, BasevLLMParameter(weight.new_empty(0), weight_loader=layer.weight_loader))
         layer.quant_method.process_weights_after_loading(layer)
     return lambda x: layer.quant_method.apply(layer, x)[:, : len(weight)]
 

@@ -33,8 +33,8 @@ def marlin(weight: Weight) -> Product:
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     layer = torch.nn.Module()
-    layer.weight = torch.nn.Parameter(weight.values, requires_grad=False)
-    layer.weight_scale = torch.nn.Parameter(weight.scale.view(torch.uint8), requires_grad=False)
+    layer.weight = torch.nn.Parameter(weight.values.clone(), requires_grad=False)  # vLLM may repack in place
+    layer.weight_scale = torch.nn.Parameter(weight.scale.view(torch.uint8).clone(), requires_grad=False)
     vars(layer).update(output_size_per_partition=len(weight.values), input_size_per_partition=K)
     kernel = Kernel.__new__(Kernel)  # its methods read only the layer
     with set_default_torch_dtype(torch.bfloat16):
