@@ -28,9 +28,11 @@ WGMMA = (
 )
 LARGE_WGMMA = LaunchConfig(64, 128, 128, num_warps=4, num_stages=3, gluon=True)
 MAX_WGMMA_ROWS = 1024  # with more, the planes would leave L2 between two tiles of outputs
+# LARGE_GEMM's last tile has half the size, so it keeps level here. The warm-up then reaches it with a small batch.
+LARGE_GEMM_ROWS = range(385, 393)
 
 # A batch size for each kernel that any GPU launches, with or without a tuning table.
-WARM_UP_ROWS = (4, 8, 16, 32, 64, 96, 128, 144, 160, 192, 193)
+WARM_UP_ROWS = (4, 8, 16, 32, 64, 96, 128, 144, 160, 192, 385)
 
 # A smaller block_n is no faster when there are few candidates, and slower when there are many.
 RECOMPUTE = (
@@ -52,11 +54,19 @@ def size_for(rows: int) -> int:
 def gemm_config(rows: int, gpu: Gpu, layer: str = "") -> LaunchConfig:
     if tuned := gpu.table.find(layer, size_for(rows)):
         return tuned[0]
-    # LARGE_GEMM has a last tile of half the size, which is worth more than Gluon while the tiles are few.
-    if gpu.has_gluon and 32 < rows <= MAX_WGMMA_ROWS and not (160 < rows < 384 and 0 < rows % 64 <= 32):
-        return next((config for config in WGMMA if rows <= config.block_m), LARGE_WGMMA)
+    if gpu.has_gluon and 32 < rows <= MAX_WGMMA_ROWS and rows not in LARGE_GEMM_ROWS:
+        return _wgmma_config(rows)
     config = next((config for config in GEMM if rows <= config.block_m), LARGE_GEMM)
     return config if gpu.has_tma else config._replace(tma=False)
+
+
+def _wgmma_config(rows: int) -> LaunchConfig:
+    """Padding costs as much as rows do, and up to 512 rows a larger tile was faster at equal padding."""
+    if one_tile := next((config for config in WGMMA if rows <= config.block_m), None):
+        return one_tile
+    padded = -(-rows // 64) * 64
+    block_m = 160 if padded == 320 else 128
+    return _wgmma_config(block_m) if padded <= 512 and padded % block_m == 0 else LARGE_WGMMA
 
 
 def recompute_config(rows: int) -> LaunchConfig:

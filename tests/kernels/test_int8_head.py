@@ -240,7 +240,7 @@ def test_graph_replay_follows_new_inputs_and_requantized_weights():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [33, 65, 128, 129, 160, 161, 200, 1000, 1100])
+@pytest.mark.parametrize("tokens", [33, 65, 128, 129, 160, 161, 200, 300, 385, 1000, 1100])
 def test_a_rows_logits_do_not_depend_on_the_batch(tokens):
     x, weight, bias = problem(tokens, 50257, 1000, torch.bfloat16, biased=True)
     head = quantize(weight)
@@ -259,6 +259,15 @@ def kernels_not_warmed_up(gpu):
 
 def test_warming_up_reaches_every_tile():
     assert call_offline(kernels_not_warmed_up, (80, 90, 121)) == [set()] * 3
+
+
+def rows_padded_beyond_the_smallest_tile(gpu):
+    tiles = {rows: gemm_config(rows, Gpu(gpu.arch, 132)).block_m for rows in range(161, 1100)}
+    return [rows for rows, tile in tiles.items() if rows + -rows % tile > rows + -rows % 64], set(tiles.values())
+
+
+def test_hoppers_larger_tiles_add_no_padding():
+    assert call_offline(rows_padded_beyond_the_smallest_tile, (90,)) == [([], {64, 128, 160})]
 
 
 def launches(arch):
