@@ -77,6 +77,11 @@ def test_the_others_take_turns_when_one_crashes_and_one_hangs(capsys):
     assert "crash does not run here: ZeroDivisionError" in out and "hang does not run here: it took too long" in out
 
 
+def test_an_exception_without_a_message_is_the_cause_and_not_an_earlier_warning(capsys):
+    assert not take_turns([StandIn("bare", script="print('ImportError: harmless'); assert 0")])
+    assert "bare does not run here: AssertionError;" in capsys.readouterr().out
+
+
 def test_a_failed_server_leaves_the_others_in_the_table(tmp_path, monkeypatch, capsys):
     for name, text in {"entrypoints/cli/main.py": SERVER, "__init__.py": "", "forkq_kernels/__init__.py": ""}.items():
         (path := tmp_path / "vllm" / name).parent.mkdir(parents=True, exist_ok=True)

@@ -32,6 +32,7 @@ WORKING_GIB = 3  # of the GPU, beside weights and cache: the context, activation
 HOST_GIB, CORES = 5, 2  # for each engine
 ROUNDS = 3
 START_SECONDS, TURN_SECONDS = 900, 120
+CAUSE = re.compile(r"\b(?:\w*Error|error): (?!Engine core initialization failed).*|\b\w+Error$", re.MULTILINE)
 
 
 class EngineError(Exception):
@@ -84,7 +85,7 @@ class Engine(ABC):
         """Wait for ``pattern`` in the log."""
         while not (found := re.search(pattern, self.log())):
             if self.process.poll() is not None:
-                causes = re.findall(r"\b(?:\w*Error|error): (?!Engine core initialization failed).*", self.log())
+                causes = CAUSE.findall(self.log())
                 raise EngineError(causes[-1] if causes else f"it ended with status {self.process.returncode}")
             if time.monotonic() > self.deadline:
                 raise EngineError("it took too long")
