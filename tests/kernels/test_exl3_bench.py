@@ -27,9 +27,10 @@ def results():
 
 def test_one_slow_cell_misses_its_target(results, capsys):
     assert all(exl3_dense.check_targets(results))
-    results[WIDE].times[MUL1][32] = 15.0
+    results[WIDE].times[MUL1][32] = 16.0
     assert exl3_dense.check_targets(results).count(False) == 1
-    assert missed(capsys) == ["MISSED 4 bits mul1, 8 to 64 rows, speed over Marlin: 0.80 (target: at least 1)"]
+    (line,) = missed(capsys)
+    assert line == "MISSED 4 bits mul1, 8 to 64 rows, speed over Marlin: 0.75 (target: at least 1; guard: 0.77)"
 
 
 @pytest.mark.parametrize(

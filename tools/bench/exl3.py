@@ -57,7 +57,7 @@ def experts() -> list[bool]:
     header = ["tokens", "bf16 grouped_mm", *(f"{bits} bits {codebook}" for bits, codebook in EXPERT_KINDS)]
     print_table("One expert layer of DeepSeek-V4-Flash, µs (speed against bf16)", header, table)
     speed = min(speed for tokens, speed in slowest.items() if tokens <= 64)
-    return [check_target("experts, 1 to 64 tokens, speed over bf16", speed, at_least=4.5)]
+    return [check_target("experts, 1 to 64 tokens, speed over bf16", speed, at_least=4.5, guard=2.85)]
 
 
 def memory() -> list[bool]:

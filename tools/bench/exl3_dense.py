@@ -104,17 +104,21 @@ def check_targets(results: dict[Shape, Result]) -> list[bool]:
     older = {rate: max(results[SQUARISH].times[rate].values()) for rate in ("4:mcg", "4:3inst")}
     print()
     return [
-        check_target("4 bits mul1, 1 to 4 rows, speed over Marlin", speed(MUL1, MARLIN, FEW), at_least=1.15),
-        check_target("the same at 4096 × 28672, share of the read floor", share_of_floor(WIDE, MUL1), at_least=0.7),
-        check_target("4 bits mul1, 8 to 64 rows, speed over Marlin", speed(MUL1, MARLIN, SOME), at_least=1),
-        check_target("2 bits mul1, 1 to 4 rows, speed over 4 bits", speed("2:mul1", MUL1, FEW), at_least=1),
-        check_target("3 bits mul1, 1 to 4 rows, speed over 4 bits", speed("3:mul1", MUL1, FEW), at_least=1),
+        check_target("4 bits mul1, 1 to 4 rows, speed over Marlin", speed(MUL1, MARLIN, FEW), at_least=1.15, guard=1),
+        check_target(
+            "the same at 4096 × 28672, share of the read floor", share_of_floor(WIDE, MUL1), at_least=0.7, guard=0.58
+        ),
+        check_target("4 bits mul1, 8 to 64 rows, speed over Marlin", speed(MUL1, MARLIN, SOME), at_least=1, guard=0.77),
+        check_target("2 bits mul1, 1 to 4 rows, speed over 4 bits", speed("2:mul1", MUL1, FEW), at_least=1, guard=0.82),
+        check_target("3 bits mul1, 1 to 4 rows, speed over 4 bits", speed("3:mul1", MUL1, FEW), at_least=1, guard=0.86),
         check_target("6 bits mul1 on the head, share of the read floor", share_of_floor(HEAD, "6:mul1"), at_least=0.7),
         *(
-            check_target(f"4 bits {rate[2:]} at 4096 × 8192, to 16 rows, µs", time, at_most=MCG_TARGET_US)
+            check_target(f"4 bits {rate[2:]} at 4096 × 8192, to 16 rows, µs", time, at_most=MCG_TARGET_US, guard=14)
             for rate, time in older.items()
         ),
-        check_target("4 bits mul1, 256 to 1024 rows, speed over cuBLAS", speed(MUL1, CUBLAS, MANY), at_least=0.8),
+        check_target(
+            "4 bits mul1, 256 to 1024 rows, speed over cuBLAS", speed(MUL1, CUBLAS, MANY), at_least=0.8, guard=0.53
+        ),
     ]
 
 

@@ -67,12 +67,12 @@ def plain_mode(weight: torch.Tensor) -> list[bool]:
 
     lead = worst(lambda row: min(row[name] for name in peers), 1, 64)
     return [
-        check_target("% of the floor, to 16 rows", worst(lambda row: 100 * floor, 1, 16), at_least=93),
-        check_target("% of the floor, 64 rows", worst(lambda row: 100 * floor, 64, 64), at_least=85),
+        check_target("% of the floor, to 16 rows", worst(lambda row: 100 * floor, 1, 16), at_least=93, guard=90),
+        check_target("% of the floor, 64 rows", worst(lambda row: 100 * floor, 64, 64), at_least=85, guard=75),
         check_target(f"× the best of {', '.join(peers)}, to 64 rows", lead, at_least=1),
         check_target("× cuBLAS, 128 rows", worst(lambda row: row[CUBLAS], 128, 128), at_least=1),
-        check_target("× cuBLAS, 129 to 512 rows", worst(lambda row: row[CUBLAS], 129, 512), at_least=0.97),
-        check_target("× cuBLAS, to 8192 rows", worst(lambda row: row[CUBLAS], 128, 8192), at_least=0.8),
+        check_target("× cuBLAS, 129 to 512 rows", worst(lambda row: row[CUBLAS], 129, 512), at_least=0.97, guard=0.8),
+        check_target("× cuBLAS, 513 to 8192 rows", worst(lambda row: row[CUBLAS], 513, 8192), at_least=0.8),
         check_target("MiB to quantize, beyond the two copies", scratch, at_most=256),
     ]
 

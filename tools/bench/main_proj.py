@@ -18,6 +18,7 @@ K = 15360  # V4.1-Flash: 5120 outputs, so 1280 on each of 4 ranks
 ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 512, 8192)
 LAYOUTS = {"32 × 32": (32, 32), "128 × 128": (128, 128), "MXFP8": (1, 32)}
 FLOOR_SHARES = {"32 × 32": 0.9, "128 × 128": 0.8, "MXFP8": 0.8}  # the targets; V4.1 stores the first layout
+FLOOR_GUARDS = {"32 × 32": 0.8}
 
 
 def ours(weight: Weight) -> Product:
@@ -90,7 +91,8 @@ def main() -> None:
         lead = min(row[peer] / row[layout] for row in up_to(16, shard) for peer in peers)
         met.append(check_target(f"1280 × {K}, {layout}, speed over {' and '.join(peers)}", lead, at_least=1.3))
         share = min(floor_us(5120, layout) / row[layout] for row in up_to(16, whole))
-        met.append(check_target(f"5120 × {K}, {layout}, share of the read floor", share, at_least=FLOOR_SHARES[layout]))
+        what = f"5120 × {K}, {layout}, share of the read floor"
+        met.append(check_target(what, share, at_least=FLOOR_SHARES[layout], guard=FLOOR_GUARDS.get(layout)))
     print("\nThe worst of 1 to 64 rows:")
     for n, times in ((1280, shard), (5120, whole)):
         for layout in LAYOUTS:

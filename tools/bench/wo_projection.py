@@ -121,7 +121,10 @@ def measure(tp: int, hardware: str) -> tuple[dict[int, dict[str, float]], float]
     times = {}
     for tokens in TOKENS[tp]:
         inputs, replays = random_inputs(tokens, tp), 15 if tokens <= 512 else 2
-        times[tokens] = {name: replay_us([partial(f, *inputs) for f in each], replays) for name, each in paths.items()}
+        calls = {name: [partial(f, *inputs) for f in each] for name, each in paths.items()}
+        # Long products heat the GPU, so that one kernel differs from itself by 3%. The paths take turns.
+        turns = [{name: replay_us(each, replays) for name, each in calls.items()} for _ in range(3)]
+        times[tokens] = {name: min(turn[name] for turn in turns) for name in paths}
     floor = read_floor_us(nbytes)
     rows: list[list[object]] = [[tokens, *row.values()] for tokens, row in times.items()]
     rows.append(["Error", *(f"{errors[name]:.2%}" for name in paths)])
