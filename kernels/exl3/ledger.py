@@ -100,8 +100,8 @@ def _check_values(name: str, tensor: Tensor) -> None:
     An output's scale may be zero, as for padding.
     """
     suffix = name.rpartition(".")[2]
-    if suffix in ("suh", "svh") and not tensor.isfinite().all():
-        raise Exl3Error(f"{name} has scales that are not finite. {ADVICE}")
+    if suffix in ("suh", "svh") and not tensor.half().isfinite().all():
+        raise Exl3Error(f"{name} has scales that are not finite in fp16. {ADVICE}")
     hole = suffix == "trellis" and tensor.dim() == 3 and not tensor[:, -1].any(-1).all()
     if hole or (suffix == "suh" and not tensor.any()):
         raise Exl3Error(f"{name} is filled with zeros, at least in part, as after an interrupted download. {ADVICE}")

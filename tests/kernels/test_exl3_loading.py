@@ -171,10 +171,12 @@ def test_an_unknown_codebook_is_refused():
         ("a.suh", slice(None), 0, "filled with zeros"),
         ("a.svh", 5, torch.inf, "not finite"),
         ("a.suh", 5, torch.nan, "not finite"),
+        ("a.suh", 5, 1e9, "not finite in fp16"),
     ],
 )
 def test_values_that_no_quantizer_writes_are_refused(name, where, value, message):
     tensors = quantized("a")
+    tensors["a.suh"] = tensors["a.suh"].float()
     tensors[name][where] = value
     with pytest.raises(Exl3Error, match=f"{name} .*{message}"):
         list(claiming(pack_of(tensors), "a").route(tensors.items()))
