@@ -13,6 +13,7 @@ from torch import Tensor
 TILE = 16
 BLOCK = 128  # order of the Hadamard matrix: sizes are padded to it, and shards cut at it
 CODEBOOKS = ("3inst", "mcg", "mul1")
+MULTIPLIERS = {"mcg": 0xCBAC1FED, "mul1": 0x83DCD12D}  # a matrix's marker is named for its codebook, and holds this
 
 
 class Exl3Error(ValueError):
@@ -86,10 +87,11 @@ def codebook_values(name: str) -> Tensor:
     """The value of each of the 65,536 states."""
     state = torch.arange(1 << 16, device="cpu")
     if name == "mul1":
-        total = sum((state * 0x83DCD12D >> shift & 0xFF for shift in (0, 8, 16, 24)), torch.tensor(1024, device="cpu"))
+        mixed = state * MULTIPLIERS[name]
+        total = sum((mixed >> shift & 0xFF for shift in (0, 8, 16, 24)), torch.tensor(1024, device="cpu"))
         scale, offset = _as_fp16(torch.tensor([0x1EEE, 0xC931], device="cpu")).double()
         return total.mul(scale).add(offset).half()
-    mixed = state * 0xCBAC1FED if name == "mcg" else state * 89226354 + 64248484
+    mixed = state * MULTIPLIERS[name] if name == "mcg" else state * 89226354 + 64248484
     mixed = mixed & 0x8FFF8FFF ^ 0x3B603B60
     return _as_fp16(mixed & 0xFFFF) + _as_fp16(mixed >> 16)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .architectures import RENAMED
 from .embeddings import GROUP, decode_table
-from .format import Exl3Error, reconstruct, unpack_signs
+from .format import MULTIPLIERS, Exl3Error, reconstruct, unpack_signs
 from .headers import ADVICE, MISMATCH, SUFFIXES, Layer
 from .names import SPLIT, in_tower, normal_form
 from .pack import Matrix, Pack
@@ -105,6 +105,10 @@ def _check_values(name: str, tensor: Tensor) -> None:
     hole = suffix == "trellis" and tensor.dim() == 3 and not tensor[:, -1].any(-1).all()
     if hole or (suffix == "suh" and not tensor.any()):
         raise Exl3Error(f"{name} is filled with zeros, at least in part, as after an interrupted download. {ADVICE}")
+    if suffix in MULTIPLIERS:  # exllamav3 ignores the value, so other writers may store any
+        values = (tensor.long() % 2**32).flatten().tolist()
+        if other := next((book for book in MULTIPLIERS if book != suffix and MULTIPLIERS[book] in values), None):
+            raise Exl3Error(f"{name} holds the multiplier of {other}, so it marks two codebooks. {ADVICE}")
 
 
 def _originals(name: str) -> Iterator[str]:

@@ -182,6 +182,22 @@ def test_values_that_no_quantizer_writes_are_refused(name, where, value, message
         list(claiming(pack_of(tensors), "a").route(tensors.items()))
 
 
+@pytest.mark.parametrize(("written", "renamed"), [("mcg", "mul1"), ("mul1", "mcg")])
+def test_a_marker_with_the_other_codebooks_multiplier_is_refused(written, renamed):
+    """The markers are those that exllamav3's converter wrote."""
+    stored = (item for path in sorted(PACKS.glob("*/model.safetensors")) for item in load_file(path).items())
+    marker = next(tensor for name, tensor in stored if name.endswith(f".{written}"))
+    matrix = {name: tensor for name, tensor in quantized("a").items() if name != "a.mcg"}
+
+    def route(codebook, value):
+        tensors = matrix | {f"a.{codebook}": value}
+        return list(claiming(pack_of(tensors), "a").route(tensors.items()))
+
+    assert route(written, marker) == route(renamed, torch.ones_like(marker)) == []
+    with pytest.raises(Exl3Error, match=rf"a\.{renamed} holds the multiplier of {written}"):
+        route(renamed, marker)
+
+
 def test_slices_that_no_layer_takes_name_the_patch_for_them():
     with pytest.raises(Exl3Error, match="a wheel with dsv4-exl3"):
         claiming(pack_of(quantized("layers.0.attn.wo_a.slice.0"))).close(whole=True, towers=False)

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from forkq_kernels.command.exl3_weights import random_packed, random_scales, random_trellis
+from forkq_kernels.exl3.format import MULTIPLIERS
 from forkq_kernels.exl3.shards import padded
 
-__all__ = ["MARKERS", "random_layer", "random_packed"]
-
-MARKERS = {"mcg": 0xCBAC1FED, "mul1": 0x83DCD12D}
+__all__ = ["random_layer", "random_packed"]
 
 
 def random_layer(inputs: int, outputs: int, bits: float, codebook: str, device: str = "cpu") -> dict[str, Tensor]:
@@ -19,6 +18,6 @@ def random_layer(inputs: int, outputs: int, bits: float, codebook: str, device: 
         "suh": random_scales(k, size=inputs**-0.5, device=device),
         "svh": random_scales(n, size=0.8, device=device),
     }
-    if codebook in MARKERS:
-        tensors[codebook] = torch.tensor(MARKERS[codebook], device=device).int()
+    if codebook in MULTIPLIERS:
+        tensors[codebook] = torch.tensor(MULTIPLIERS[codebook], device=device).int()
     return tensors
