@@ -58,12 +58,16 @@ def load(gpu: str) -> Table:
     name, entries = file_name(gpu), Entries()
     for folder in (SHIPPED, cache_folder()):
         try:
-            found = sorted(path for path in folder.iterdir() if path.match(f"{name.partition('.')[0]}.triton-*.json"))
+            tables = sorted(path for path in folder.iterdir() if path.suffix == ".json")
         except FileNotFoundError:
             continue
         except OSError as error:
             _ignore(folder, f"it cannot be read ({error.strerror})")
             continue
+        for path in tables:
+            if not path.match("*.triton-*.json"):
+                _ignore(path, f"a table for this GPU must be named {name}")
+        found = [path for path in tables if path.match(f"{name.partition('.')[0]}.triton-*.json")]
         if folder / name in found:
             entries |= read(folder / name, gpu)
         elif found and folder != SHIPPED:  # nothing that a user of the wheel could mend

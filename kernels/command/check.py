@@ -1,10 +1,15 @@
 """``check``: each layer's results against its dequantized weights."""
 
+from collections import Counter
 from collections.abc import Sequence
+
+import torch
 
 from ..device import INTERPRETED, assuming
 from .layer import TOLERANCE, Layer
 from .machine import Machine
+
+PASSED, FAILED, NO_MEMORY = "ok", "FAILED", "NO MEM"
 
 
 def edges(size: int) -> list[int]:
@@ -18,24 +23,30 @@ def check(machine: Machine, layers: Sequence[Layer], rows: Sequence[int] | None 
         subject = "the kernels in Triton's interpreter" if INTERPRETED else "the CPU paths"
         print(f"No GPU is in use, so this checks only {subject}. That says nothing about a GPU.")
     print(f"{machine}\nThe error is that of the worst row, relative to its norm. The limit is {TOLERANCE}.\n")
-    failures = total = 0
+    verdicts = Counter[str]()
     for layer in layers:
         tuned = [edge for name, size in machine.gpu.table.entries if name == layer.name for edge in edges(size)]
         for mode in layer.modes:
-            passed, text = _verdict(machine, layer, mode, rows or sorted({*layer.checked_rows, *tuned}))
+            verdict, text = _verdict(machine, layer, mode, rows or sorted({*layer.checked_rows, *tuned}))
             label = " ".join(filter(None, [layer.name, mode, "(tuned)" * bool(tuned)]))
-            print(f"{'ok' if passed else 'FAILED':<7}{label:<48} {text}", flush=True)
-            failures, total = failures + (not passed), total + 1
-    if not failures:
+            print(f"{verdict:<6} {label:<48} {text}", flush=True)
+            verdicts[verdict] += 1
+    total = verdicts.total()
+    if verdicts[PASSED] == total:
         print(f"\nAll {total} passed.")
         return True
-    print(f"\n{failures} of {total} failed. Do not serve with those kernels here; please report this output.")
-    if machine.gpu.table.entries:
-        print("To see whether the tuning table is the cause, run this again with --untuned.")
+    if unchecked := verdicts[NO_MEMORY]:
+        print(
+            f"\n{unchecked} of {total} could not be checked. Free the GPU's memory, or name smaller layers or --rows."
+        )
+    if failures := verdicts[FAILED]:
+        print(f"\n{failures} of {total} failed. Do not serve with those kernels here; please report this output.")
+        if machine.gpu.table.entries:
+            print("To see whether the tuning table is the cause, run this again with --untuned.")
     return False
 
 
-def _verdict(machine: Machine, layer: Layer, mode: str, batches: Sequence[int]) -> tuple[bool, str]:
+def _verdict(machine: Machine, layer: Layer, mode: str, batches: Sequence[int]) -> tuple[str, str]:
     errors, where = {}, "its weights"
     try:
         weights = layer.weights(machine.device)
@@ -43,7 +54,11 @@ def _verdict(machine: Machine, layer: Layer, mode: str, batches: Sequence[int]) 
             for rows in batches:
                 where = f"{rows} rows"
                 errors[rows] = layer.error(weights, rows, machine.device, mode)
+    except torch.OutOfMemoryError:
+        if all(error <= TOLERANCE for error in errors.values()):
+            return NO_MEMORY, f"at {where}: the GPU ran out of memory"
     except Exception as error:  # a kernel that does not compile or launch here is a finding
-        return False, f"at {where}: {machine.survive(error, f'{layer.name}, {where}')}"
+        return FAILED, f"at {where}: {machine.survive(error, f'{layer.name}, {where}')}"
     wrong = [rows for rows, error in errors.items() if not error <= TOLERANCE]
-    return not wrong, f"error {max(errors.values()):.4f} at {', '.join(map(str, wrong or batches))} rows"
+    text = f"error {max(errors.values()):.4f} at {', '.join(map(str, wrong or batches))} rows"
+    return FAILED if wrong else PASSED, text
