@@ -15,6 +15,7 @@ from forkq_kernels.device import gpu_of
 from forkq_kernels.inverse_rope import inverse_rope_reference
 
 Projection = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # of o, positions and cos_sin
+Measured = tuple[dict[int, dict[str, float]], float]  # each path's time by tokens, and the read floor
 
 HIDDEN, HEADS, HEAD, ROPE, GROUPS, RANK = 4096, 64, 512, 64, 8, 1024
 WIDTH, BLOCK, POSITIONS = HEADS * HEAD // GROUPS, (128, 128), 8192
@@ -97,7 +98,7 @@ def random_inputs(tokens: int, tp: int) -> tuple[torch.Tensor, torch.Tensor, tor
     return o, torch.randint(POSITIONS, (tokens,), device="cuda"), torch.cat([angles.cos(), angles.sin()], 1)
 
 
-def measure(tp: int, hardware: str) -> tuple[dict[int, dict[str, float]], float]:
+def measure(tp: int, hardware: str) -> Measured:
     """Print one table, and return it with the read floor."""
     rank = GROUPS // tp * RANK
     nbytes = rank * (WIDTH + HIDDEN)
@@ -133,10 +134,7 @@ def measure(tp: int, hardware: str) -> tuple[dict[int, dict[str, float]], float]
     return times, floor
 
 
-def main() -> None:
-    hardware = require_gpu()
-    tables = {tp: measure(tp, hardware) for tp in TOKENS}
-    print()
+def check_targets(tables: dict[int, Measured]) -> list[bool]:
     times, floor = tables[1]
     slowest = max(row["Triton"] for tokens, row in times.items() if tokens <= 16)
     met = [check_target("TP 1, the worst of 1 to 16 tokens over the read floor", slowest / floor, at_most=1.6)]
@@ -147,7 +145,14 @@ def main() -> None:
             kept = min(row["Triton"] / row["auto"] for tokens, row in times.items() if tokens <= 16)
         met.append(check_target(f"TP {tp}, auto's speed over DeepGEMM at its worst size", lead, at_least=0.97))
         met.append(check_target(f"TP {tp}, auto's speed over Triton, 1 to 16 tokens", kept, at_least=0.97))
-    sys.exit(not all(met))
+    return met
+
+
+def main() -> None:
+    hardware = require_gpu()
+    tables = {tp: measure(tp, hardware) for tp in TOKENS}
+    print()
+    sys.exit(not all(check_targets(tables)))
 
 
 if __name__ == "__main__":
