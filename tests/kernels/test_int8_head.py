@@ -125,8 +125,8 @@ def test_zero_and_nan_tokens_stay_in_their_rows_and_cost_nothing():
     x[1] = 0
     x[2, 5] = torch.nan
     assert kernel(x, head)[2].isnan().all()
-    out, padded_count = exact_kernel(x[:2], head, weight)
-    assert torch.equal(out[:1], alone) and not out[1].any() and padded_count == count
+    out, padded_count = exact_kernel(x, head, weight)
+    assert torch.equal(out[:1], alone) and not out[1].any() and out[2].isnan().all() and padded_count == count
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
