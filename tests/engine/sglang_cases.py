@@ -38,6 +38,8 @@ def runner(engines, cases, stock=False):
         on_cpu = tuple(label for label in cases if not label.startswith("gpu"))
         served = serve(series, device, on_cpu if device == "cpu" else (label,))
         if not refused:
+            # SGLang only warns of a misnamed tensor, and then computes with uninitialized memory.
+            assert not re.findall(r"Parameter \S+ not found", served[label].log)
             if device == "cuda":
                 check_graphs(served[label].log)
             return served[label]

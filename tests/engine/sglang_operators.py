@@ -89,3 +89,11 @@ def install_in_models():
 
     importlib.import_module("sglang.kernels.ops.attention.fla.layernorm_gated").RMSNorm.forward = norm_then_gate
     importlib.import_module("sglang.srt.models.minimax_m2").MiniMaxM2QKRMSNorm.forward = normalize
+
+
+def draft_with_triton():
+    """Drafting takes the Triton kernels that SGLang has for Intel's GPUs, and the interpreter runs them."""
+    kernels = (f"kernels.ops.speculative.{name}" for name in ("cache_locs", "eagle", "spec_tree"))
+    for name in (*kernels, "srt.mem_cache.allocation"):
+        vars(importlib.import_module(f"sglang.{name}")).update(_is_cpu=False, _is_xpu=True)
+    importlib.import_module("sglang.srt.speculative.eagle_utils")._is_cpu = False  # the mask that Triton reads

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from forkq_kernels.int8_head import MODES
 from tests.engine import tiny_llama
@@ -48,22 +47,6 @@ def run(engines, tmp_path_factory):
     tied = {
         role: tiny_llama.save(root / f"tied-{role}", tiny_llama.without(w, "lm_head")) for role, w in weights.items()
     }
-    draft = tiny_llama.without(tiny_llama.weights(2, layers=1), "lm_head", "model.norm", "model.layers.0.input")
-    draft["model.fc.weight"] = torch.eye(tiny_llama.HIDDEN).repeat(1, 2).bfloat16()
-    config = {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1, "tie_word_embeddings": False}
-    eagle = tiny_llama.save(root / "eagle", draft, **config)
-    torch.save(list(range(0, 1000, 2)), root / "hot.pt")
-
-    def drafting(algorithm, path, *flags):
-        steps = ["--speculative-num-steps", 2, "--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 3]
-        model = ["--speculative-draft-model-path", path, "--speculative-draft-attention-backend", "triton"]
-        return [*TINY, "--speculative-algorithm", algorithm, *model, *steps, *flags]
-
-    drafters = {
-        "shared": drafting("EAGLE", eagle),
-        "hot tokens": drafting("EAGLE", eagle, "--speculative-token-map", root / "hot.pt"),
-        "own": drafting("STANDALONE", untied["other"]),
-    }
     tiny = {"model": untied["model"], "prompt": PROMPT}
     cases = {
         "smollm2 off": case("complete", None, name=SMOLLM2, text=TEXT),
@@ -83,9 +66,6 @@ def run(engines, tmp_path_factory):
             modules=["llama", "llama_eagle", "qwen3_5", "qwen3_5_mtp", "qwen3_vl", "qwen3_moe", "gemma4_mtp"],
         ),
     }
-    for label, flags in drafters.items():  # drafting itself takes SGLang's compiled kernels
-        cases[label] = case("start", "1", model=untied["model"], flags=flags)
-        cases[f"gpu {label}"] = case("score", "exact", **tiny, flags=flags)
     for message, (mode, flags) in REFUSED.items():
         cases[message] = case("start", mode, model=untied["model"], flags=TINY + flags)
     return runner(engines, cases)
@@ -157,20 +137,6 @@ def test_two_ranks_each_quantize_their_shard(run, series, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_fp32_logits_are_not_rounded(run, series, device):
     assert 0 < distance(run(series, device, "fp32").value, run(series, device, "untied 1").value["start"]) < 0.03
-
-
-def test_a_drafter_shares_the_head_or_gets_its_own(run, series):
-    shared, hot, own = (run(series, "cpu", label).log for label in ("shared", "hot tokens", "own"))
-    assert "weight is freed" in shared and "LlamaForCausalLMEagle shares that copy" in shared
-    assert "kept, because --speculative-token-map" in hot and "INT8 lm-head: 500 x 256" in hot
-    assert "weight is freed" in own and "kept, because it is a drafter's" in own
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("label", ["shared", "hot tokens", "own"])
-def test_drafting_leaves_the_greedy_tokens_alone(run, series, label):
-    plain = run(series, "cuda", "untied off").value["start"]
-    assert run(series, "cuda", f"gpu {label}").value["tokens"] == plain["tokens"]
 
 
 def test_models_that_read_the_weight_are_found_in_their_source(run, series):

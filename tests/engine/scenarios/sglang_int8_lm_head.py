@@ -22,6 +22,14 @@ def start(model, flags):
         return server.ask("model_info")
 
 
+def draft(model, prompt, tokens, flags):
+    """The greedy continuation, and in how many steps the model verified it."""
+    with serving(model, flags) as server:
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        answer = server.ask("generate", input_ids=prompt, sampling_params=sampling)
+        return {"tokens": answer["output_ids"], "steps": answer["meta_info"]["spec_verify_ct"]}
+
+
 def send(server, tensors, **options):
     """Update some tensors in a session, as an RL trainer does."""
     payload = base64.b64encode(pickle.dumps(list(tensors.items()))).decode()

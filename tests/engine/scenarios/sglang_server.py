@@ -88,6 +88,8 @@ def launch(arguments):
     try:
         if "--tp-size" in arguments:  # otherwise SGLang wants a NUMA node for each rank
             os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"
+        if "--speculative-algorithm" in arguments:
+            importlib.import_module("sglang_operators").draft_with_triton()
         sys.argv[1:] = arguments
         del sys.modules["sglang.launch_server"]
         runpy.run_module("sglang.launch_server", run_name="__main__")
