@@ -157,6 +157,12 @@ def _check_markers(layers: Collection[Layer], codebook: str | None) -> None:
             f"{bare[0].name}.{codebook} is missing, though config.json names that codebook. {ADVICE} If the pack "
             "mixes codebooks on purpose, remove `codebook` from its quantization_config."
         )
+    if codebook and layers and all(layer.codebook != codebook for layer in layers):
+        logger.warning(
+            "config.json names the EXL3 codebook %s, but no matrix has it. Each is read by its own marker. If the "
+            "model's text is noise, the pack is damaged.",
+            codebook,
+        )
     if 0 < len(bare) < len(layers):
         logger.warning(
             "%d of this EXL3 pack's %d matrices, such as %s, have no codebook marker and are read as 3inst. Unless "

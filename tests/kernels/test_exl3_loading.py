@@ -158,6 +158,12 @@ def test_a_lost_codebook_marker_is_refused_where_the_config_names_the_codebook(c
         pack_of(tensors, quantization_config={"codebook": "mcg"})
 
 
+def test_a_codebook_that_only_the_config_names_is_reported(caplog):
+    assert pack_of(quantized("a"), quantization_config={"codebook": "mcg"}).layers and not caplog.text
+    assert pack_of(quantized("a"), quantization_config={"codebook": "mul1"}).layers["a"].codebook == "mcg"
+    assert "codebook mul1, but no matrix has it" in caplog.text
+
+
 def test_an_unknown_codebook_is_refused():
     with pytest.raises(Exl3Error, match="codebook 'mul2', which is not supported"):
         pack_of(quantized("a"), quantization_config={"codebook": "mul2"})
