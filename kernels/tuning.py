@@ -21,6 +21,7 @@ KERNELS = Path(__file__).parent
 SHIPPED = KERNELS / "tuned"
 FOLDERS = {"exl3": "exl3", "experts": "exl3", "fp8": "block_fp8", "head": "int8_head"}  # by a layer name's first word
 COMMAND = f"python -m {__package__}"
+DAMAGE = ValueError, TypeError, KeyError, AttributeError, RecursionError  # what reading a damaged table raises
 
 Entries = dict[tuple[str, int], Plan]  # by layer name and size class
 
@@ -64,14 +65,15 @@ def load(gpu: str) -> Table:
         except OSError as error:
             _ignore(folder, f"it cannot be read ({error.strerror})")
             continue
-        for path in tables:
-            if not path.match("*.triton-*.json"):
-                _ignore(path, f"a table for this GPU must be named {name}")
-        found = [path for path in tables if path.match(f"{name.partition('.')[0]}.triton-*.json")]
-        if folder / name in found:
+        if folder / name in tables:
             entries |= read(folder / name, gpu)
-        elif found and folder != SHIPPED:  # nothing that a user of the wheel could mend
-            _ignore(found[-1], f"it is for another release of Triton than {triton.__version__}")
+            continue
+        for path in tables:
+            written = _written_name(path)
+            if written == name:
+                logger.warning("Ignoring the tuning table %s: it was renamed. Name it %s again.", path, name)
+            elif written.partition(".")[0] == name.partition(".")[0] and folder != SHIPPED:  # a user cannot mend those
+                _ignore(path, f"it is for another release of Triton than {triton.__version__}")
     return Table(entries)
 
 
@@ -94,7 +96,7 @@ def read(path: Path, gpu: str) -> Entries:
         }
     except OSError as error:
         _ignore(path, f"it cannot be read ({error.strerror})")
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except DAMAGE as error:
         _ignore(path, f"it is damaged ({error})")
     else:
         if outdated:
@@ -116,6 +118,13 @@ def write(path: Path, gpu: str, entries: Entries) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     partial.write_text(text + "\n")
     partial.replace(path)
+
+
+def _written_name(path: Path) -> str:
+    try:
+        return str(json.loads(path.read_bytes())["file"])
+    except (OSError, *DAMAGE):
+        return path.name
 
 
 def _ignore(path: Path, reason: str, what: str = "the tuning table") -> None:

@@ -3,11 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import torch
-
 from ..device import INTERPRETED, assuming
 from .layer import TOLERANCE, Layer
-from .machine import Machine
+from .machine import Machine, lacks_memory
 
 PASSED, FAILED, NO_MEMORY = "ok", "FAILED", "NO MEM"
 
@@ -36,9 +34,7 @@ def check(machine: Machine, layers: Sequence[Layer], rows: Sequence[int] | None 
         print(f"\nAll {total} passed.")
         return True
     if unchecked := verdicts[NO_MEMORY]:
-        print(
-            f"\n{unchecked} of {total} could not be checked. Free the GPU's memory, or name smaller layers or --rows."
-        )
+        print(f"\n{unchecked} of {total} could not be checked, for lack of memory.")
     if failures := verdicts[FAILED]:
         print(f"\n{failures} of {total} failed. Do not serve with those kernels here; please report this output.")
         if machine.gpu.table.entries:
@@ -54,11 +50,12 @@ def _verdict(machine: Machine, layer: Layer, mode: str, batches: Sequence[int]) 
             for rows in batches:
                 where = f"{rows} rows"
                 errors[rows] = layer.error(weights, rows, machine.device, mode)
-    except torch.OutOfMemoryError:
-        if all(error <= TOLERANCE for error in errors.values()):
-            return NO_MEMORY, f"at {where}: the GPU ran out of memory"
     except Exception as error:  # a kernel that does not compile or launch here is a finding
-        return FAILED, f"at {where}: {machine.survive(error, f'{layer.name}, {where}')}"
+        text = f"at {where}: {machine.survive(error, f'{layer.name}, {where}')}"
+        if not lacks_memory(error):
+            return FAILED, text
+        if all(measured <= TOLERANCE for measured in errors.values()):
+            return NO_MEMORY, text
     wrong = [rows for rows, error in errors.items() if not error <= TOLERANCE]
     text = f"error {max(errors.values()):.4f} at {', '.join(map(str, wrong or batches))} rows"
     return FAILED if wrong else PASSED, text

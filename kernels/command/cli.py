@@ -18,7 +18,7 @@ from .machine import CommandError, Machine
 from .tune import tune
 
 SUMMARIES = {
-    "check": "Compare each family of kernels, and each tuned layer, with its reference. Exits 1 on a mismatch.",
+    "check": "Compare each family of kernels, and each tuned layer, with its reference. Exits 1 unless all pass.",
     "bench": "Time layers beside cuBLAS and the read floor, and print a Markdown table.",
     "tune": "Search for faster launch configurations, check their results, and write a table for this GPU.",
 }

@@ -1,5 +1,6 @@
 """Where the command runs, and how it measures time there."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
@@ -18,6 +19,12 @@ TIMED_US = 20_000  # about how long one measurement replays its graph
 
 class CommandError(Exception):
     """Its message names the cause and the next step."""
+
+
+def lacks_memory(error: Exception) -> bool:
+    """The driver, Triton, cuBLAS and torch's CPU allocator say so only in their messages."""
+    words = re.search("out of memory|ALLOC_FAILED|can't allocate memory", str(error))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(words)
 
 
 def _replay_us(calls: Calls) -> float:
@@ -68,4 +75,6 @@ class Machine:
                 raise CommandError(
                     f"the GPU faulted at {doing} ({reason}). Please report this, and name the other layers to go on."
                 ) from None
-        return reason[:300]
+        return (
+            "out of memory; free some, or name a smaller layer or fewer rows" if lacks_memory(error) else reason[:300]
+        )

@@ -135,16 +135,17 @@ def test_a_kernel_that_raises_fails_the_check_without_a_traceback(monkeypatch, c
 
 
 @pytest.mark.parametrize("first", [0.0, 1.0])
-def test_running_out_of_memory_neither_blames_a_kernel_nor_hides_a_mismatch(first, monkeypatch, capsys):
+@pytest.mark.parametrize("lack", [torch.OutOfMemoryError(), RuntimeError("Triton Error [CUDA]: out of memory"), None])
+def test_running_out_of_memory_neither_blames_a_kernel_nor_hides_a_mismatch(first, lack, monkeypatch, capsys):
     def error(self, weights, rows, *_):
         if rows > 1:
-            raise torch.OutOfMemoryError
+            raise lack or torch.empty(2**60, dtype=torch.int8)  # the CPU allocator's own error
         return first
 
     monkeypatch.setattr(type(layer_named(DENSE)), "error", error)
     assert main(["check", DENSE, "--rows", "1,2"], Clock(valley).machine()) == 1
     out = capsys.readouterr().out
-    assert ("Do not serve" in out, "Free the GPU's memory" in out) == (bool(first), not first)
+    assert ("Do not serve" in out, "out of memory; free some" in out) == (bool(first), not first)
 
 
 def test_each_mode_of_the_head_is_held_to_the_unquantized_weight(monkeypatch, capsys):

@@ -86,11 +86,12 @@ def test_a_table_is_only_for_its_gpu_and_its_triton(table, caplog, monkeypatch):
     assert not tuning.load(GPU).entries and "cannot be read" in caplog.text
 
 
-def test_a_renamed_table_is_reported_and_another_gpus_is_not(table, caplog):
-    other = table.rename(table.with_name(tuning.file_name("Other")))
-    assert not tuning.load(GPU).entries and not caplog.text
-    other.rename(table.with_name("mine.json"))
-    assert not tuning.load(GPU).entries and f"must be named {table.name}" in caplog.text
+@pytest.mark.parametrize("name", ["mine.json", "my-{}.json", "{} (1).json"])
+def test_a_renamed_table_is_reported_unless_it_is_a_spare_copy_or_another_gpus(table, caplog, name):
+    shutil.copy(table, table.with_name(name.format(table.stem)))
+    assert tuning.load(GPU).entries and not tuning.load("Other").entries and not caplog.text
+    table.unlink()
+    assert not tuning.load(GPU).entries and f"it was renamed. Name it {table.name} again" in caplog.text
 
 
 def test_a_folder_of_tables_that_cannot_be_listed_is_reported(table, caplog):
