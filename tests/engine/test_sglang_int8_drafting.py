@@ -5,11 +5,10 @@ import torch
 
 from tests.engine import tiny_llama
 from tests.engine.sglang_cases import SERIES, runner
+from tests.engine.test_sglang_int8_lm_head import PROMPT, TINY, case
 
 DRAFTERS = ["shared", "hot tokens", "own"]
-PROMPT = list(range(5, 1000, 40))
 TOKENS, DRAFTS, HOT = 13, 2, range(0, 1000, 2)
-TINY = ["--skip-tokenizer-init"]
 INTERPRETED = ["--attention-backend", "triton", "--dtype", "float16"]  # Triton's interpreter has no bf16 arithmetic
 
 pytestmark = pytest.mark.parametrize("series", SERIES)
@@ -48,13 +47,11 @@ def run(engines, tmp_path_factory):
     model, other = (tiny_llama.save(root / f"model-{seed}", tiny_llama.weights(seed)) for seed in (0, 1))
     simple = tiny_llama.save(root / "bigram", bigram(tiny_llama.weights()))
     layers = tiny_llama.weights(2, layers=1)
-    cases = {"gpu off": ("sglang_server:score", {}, {"model": model, "prompt": PROMPT, "flags": TINY})}
+    cases = {"gpu off": case("score", None, model=model, prompt=PROMPT, flags=TINY)}
     for label, flags in drafters(root / "guessing", layers, 1, other).items():
-        arguments = {"model": model, "prompt": PROMPT, "flags": flags}
-        cases[f"gpu {label}"] = "sglang_server:score", {"SGLANG_INT8_LM_HEAD": "exact"}, arguments
+        cases[f"gpu {label}"] = case("score", "exact", model=model, prompt=PROMPT, flags=flags)
     for label, flags in drafters(root / "knowing", bigram(layers), 0, simple).items():
-        arguments = {"model": simple, "prompt": PROMPT, "tokens": TOKENS, "flags": flags + INTERPRETED}
-        cases[label] = "sglang_int8_lm_head:draft", {"SGLANG_INT8_LM_HEAD": "1"}, arguments
+        cases[label] = case("draft", "1", model=simple, prompt=PROMPT, tokens=TOKENS, flags=flags + INTERPRETED)
     return runner(engines, cases)
 
 
