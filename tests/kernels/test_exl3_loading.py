@@ -177,14 +177,20 @@ def test_an_unknown_codebook_is_refused():
         ("a.suh", slice(None), 0, "filled with zeros"),
         ("a.svh", 5, torch.inf, "not finite"),
         ("a.suh", 5, torch.nan, "not finite"),
-        ("a.suh", 5, 1e9, "not finite in fp16"),
     ],
 )
 def test_values_that_no_quantizer_writes_are_refused(name, where, value, message):
     tensors = quantized("a")
-    tensors["a.suh"] = tensors["a.suh"].float()
     tensors[name][where] = value
     with pytest.raises(Exl3Error, match=f"{name} .*{message}"):
+        list(claiming(pack_of(tensors), "a").route(tensors.items()))
+
+
+def test_fp32_scales_that_overflow_fp16_are_refused():
+    tensors = quantized("a")
+    tensors["a.suh"] = tensors["a.suh"].float()
+    tensors["a.suh"][5] = 1e9
+    with pytest.raises(Exl3Error, match=r"a\.suh .*not finite in fp16"):
         list(claiming(pack_of(tensors), "a").route(tensors.items()))
 
 
