@@ -18,7 +18,7 @@ GEMM = (
 # multiprocessor beat one with twice the tile.
 LARGE_GEMM = LaunchConfig(64, 128, 128, num_warps=8, num_stages=3, tma=True)
 
-# Hopper's, for batches of one tile from 33 rows on, and then for several.
+# Hopper's, from 33 rows on.
 WGMMA = (
     LaunchConfig(64, 128, 128, num_warps=4, num_stages=6, gluon=True),
     LaunchConfig(96, 128, 128, num_warps=8, num_stages=5, gluon=True),
@@ -27,6 +27,14 @@ WGMMA = (
     LaunchConfig(160, 128, 128, num_warps=8, num_stages=3, gluon=True),
 )
 LARGE_WGMMA = LaunchConfig(64, 128, 128, num_warps=4, num_stages=3, gluon=True)
+# Padding costs as much as rows do. These batches take several tiles of this height, which pad no more than LARGE_WGMMA.
+WGMMA_HEIGHTS = {
+    range(193, 257): 128,
+    range(257, 289): 144,
+    range(289, 321): 160,
+    range(321, 385): 128,
+    range(449, 513): 128,
+}
 MAX_WGMMA_ROWS = 1024  # with more, the planes would leave L2 between two tiles of outputs
 # LARGE_GEMM's last tile has half the size, so it keeps level here. The warm-up then reaches it with a small batch.
 LARGE_GEMM_ROWS = range(385, 393)
@@ -55,18 +63,10 @@ def gemm_config(rows: int, gpu: Gpu, layer: str = "") -> LaunchConfig:
     if tuned := gpu.table.find(layer, size_for(rows)):
         return tuned[0]
     if gpu.has_gluon and 32 < rows <= MAX_WGMMA_ROWS and rows not in LARGE_GEMM_ROWS:
-        return _wgmma_config(rows)
+        height = next((height for batches, height in WGMMA_HEIGHTS.items() if rows in batches), rows)
+        return next((config for config in WGMMA if height <= config.block_m), LARGE_WGMMA)
     config = next((config for config in GEMM if rows <= config.block_m), LARGE_GEMM)
     return config if gpu.has_tma else config._replace(tma=False)
-
-
-def _wgmma_config(rows: int) -> LaunchConfig:
-    """Padding costs as much as rows do, and up to 512 rows a larger tile was faster at equal padding."""
-    if one_tile := next((config for config in WGMMA if rows <= config.block_m), None):
-        return one_tile
-    padded = -(-rows // 64) * 64
-    block_m = 160 if padded == 320 else 128
-    return _wgmma_config(block_m) if padded <= 512 and padded % block_m == 0 else LARGE_WGMMA
 
 
 def recompute_config(rows: int) -> LaunchConfig:

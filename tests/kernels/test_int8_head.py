@@ -240,7 +240,7 @@ def test_graph_replay_follows_new_inputs_and_requantized_weights():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [33, 65, 128, 129, 160, 161, 200, 300, 385, 1000, 1100])
+@pytest.mark.parametrize("tokens", [33, 65, 128, 129, 160, 161, 200, 270, 300, 385, 1000, 1100])
 def test_a_rows_logits_do_not_depend_on_the_batch(tokens):
     x, weight, bias = problem(tokens, 50257, 1000, torch.bfloat16, biased=True)
     head = quantize(weight)
@@ -267,7 +267,7 @@ def rows_padded_beyond_the_smallest_tile(gpu):
 
 
 def test_hoppers_larger_tiles_add_no_padding():
-    assert call_offline(rows_padded_beyond_the_smallest_tile, (90,)) == [([], {64, 128, 160})]
+    assert call_offline(rows_padded_beyond_the_smallest_tile, (90,)) == [([], {64, 128, 144, 160})]
 
 
 def launches(arch):
