@@ -4,9 +4,11 @@ A decode step reads each weight once, so a kernel that finds its weights in L2 i
 ``cold_copies(nbytes)`` copies of the weights, and give ``replay_us`` one call for each.
 """
 
+import random
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import pairwise
 
 import torch
 import triton
@@ -24,29 +26,44 @@ def cold_copies(nbytes: int) -> int:
 
 def replay_us(calls: Sequence[Callable[[], object]], replays: int = 15) -> float:
     """Median microseconds per call, with the calls captured in turn into one CUDA graph."""
-    rounds = -(-MIN_CALLS_PER_GRAPH // len(calls))
+    return interleaved_us([calls], replays)[0]
+
+
+def interleaved_us(rivals: Sequence[Sequence[Callable[[], object]]], replays: int = 15) -> list[float]:
+    """``replay_us`` of each rival, with their graphs replayed in a shuffled order.
+
+    Long products lower the GPU's clock. Timed one after the other, a kernel can differ from itself by 5%.
+    """
+    repeated = [list(calls) * -(-MIN_CALLS_PER_GRAPH // len(calls)) for calls in rivals]
+    graphs = [torch.cuda.CUDAGraph() for _ in rivals]
+    pool = torch.cuda.graph_pool_handle()  # where the activations lie also changes the time
+    shuffler = random.Random(0)
+    order = [rival for _ in range(replays) for rival in shuffler.sample(range(len(rivals)), len(rivals))]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        for call in calls:  # compiles, and lets libraries allocate their workspaces
-            call()
-        stream.synchronize()
-        graph.capture_begin()  # torch.cuda.graph would collect garbage first, which takes longer than the timing
-        try:
-            for call in list(calls) * rounds:
+        for graph, calls, captured in zip(graphs, rivals, repeated, strict=True):
+            for call in calls:  # compiles, and lets libraries allocate their workspaces
                 call()
-        finally:
-            graph.capture_end()
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        graph.replay()
-        graph.replay()
-        for mark in marks:
+            stream.synchronize()
+            graph.capture_begin(pool)  # torch.cuda.graph collects garbage first, which takes longer than the timing
+            try:
+                for call in captured:
+                    call()
+            finally:
+                graph.capture_end()
+        for graph in graphs * 3:
             graph.replay()
+        marks[0].record()
+        for rival, mark in zip(order, marks[1:], strict=True):
+            graphs[rival].replay()
             mark.record()
         stream.synchronize()
-    milliseconds: float = statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(replays))
-    return milliseconds * 1000 / (rounds * len(calls))
+    times: list[list[float]] = [[] for _ in rivals]
+    for rival, (start, end) in zip(order, pairwise(marks), strict=True):
+        times[rival].append(1000 * start.elapsed_time(end) / len(repeated[rival]))
+    return list(map(statistics.median, times))
 
 
 @triton.jit

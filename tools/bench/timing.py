@@ -6,9 +6,9 @@ import sys
 import torch
 import triton
 
-from forkq_kernels.command.timing import cold_copies, print_table, read_floor_us, replay_us
+from forkq_kernels.command.timing import cold_copies, interleaved_us, print_table, read_floor_us, replay_us
 
-__all__ = ["check_target", "cold_copies", "print_table", "read_floor_us", "replay_us", "require_gpu"]
+__all__ = ["check_target", "cold_copies", "interleaved_us", "print_table", "read_floor_us", "replay_us", "require_gpu"]
 
 
 def require_gpu() -> str:

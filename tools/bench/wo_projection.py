@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from bench.fp8_weights import Weight, random_weight, relative_error, try_peer
-from bench.timing import check_target, cold_copies, print_table, read_floor_us, replay_us, require_gpu
+from bench.timing import check_target, cold_copies, interleaved_us, print_table, read_floor_us, require_gpu
 from forkq_kernels import block_fp8
 from forkq_kernels.device import gpu_of
 from forkq_kernels.inverse_rope import inverse_rope_reference
@@ -78,13 +78,12 @@ def deep_gemm(wo_a: Weight, wo_b: Weight) -> Projection:
     )
 
 
-def auto(wo_a: Weight, wo_b: Weight) -> Projection:
+def auto(wo_a: Weight, wo_b: Weight, stock: Projection) -> Projection:
     """VLLM_DSV4_WO_BACKEND=auto: the adapter's choice, with both kernels on the operands that DeepGEMM has prepared."""
     from vllm.model_executor.layers.quantization.utils.fp8_utils import deepgemm_post_process_fp8_weight_block
 
     from forkq_kernels.adapters.vllm.dsv4_wo import prefers_triton
 
-    stock = deep_gemm(wo_a, wo_b)
     if not gpu_of(wo_a.values.device).is_hopper:
         return stock
     first, second = (deepgemm_post_process_fp8_weight_block(*weight, True) for weight in (wo_a, wo_b))
@@ -108,8 +107,8 @@ def measure(tp: int, hardware: str) -> Measured:
     sample = random_inputs(16, tp)
     exact, errors = unfused(*weights[0], torch.float64)(*sample), {}
 
-    def prepare(name: str, make: Callable[[Weight, Weight], Projection]) -> list[Projection]:
-        projections = [make(*pair) for pair in weights]
+    def prepare(name: str, make: Callable[..., Projection], *others: list[Projection]) -> list[Projection]:
+        projections = [make(*pair, *other) for pair, *other in zip(weights, *others, strict=True)]
         errors[name] = relative_error(projections[0](*sample), exact)
         if not errors[name] < 0.1:
             raise ArithmeticError(f"{name} is off by {errors[name]:.3f}")
@@ -118,14 +117,12 @@ def measure(tp: int, hardware: str) -> Measured:
     paths = {name: prepare(name, make) for name, make in (("Triton", triton), ("Unfused torch", unfused))}
     if peer := try_peer("DeepGEMM", partial(prepare, "DeepGEMM", deep_gemm)):
         paths["DeepGEMM"] = peer
-        paths["auto"] = prepare("auto", auto)
+        paths["auto"] = prepare("auto", auto, peer)
     times = {}
     for tokens in TOKENS[tp]:
-        inputs, replays = random_inputs(tokens, tp), 15 if tokens <= 512 else 2
-        calls = {name: [partial(f, *inputs) for f in each] for name, each in paths.items()}
-        # Long products heat the GPU, so that one kernel differs from itself by 3%. The paths take turns.
-        turns = [{name: replay_us(each, replays) for name, each in calls.items()} for _ in range(3)]
-        times[tokens] = {name: min(turn[name] for turn in turns) for name in paths}
+        inputs = random_inputs(tokens, tp)
+        calls = [[partial(f, *inputs) for f in each] for each in paths.values()]
+        times[tokens] = dict(zip(paths, interleaved_us(calls, replays=31), strict=True))
     floor = read_floor_us(nbytes)
     rows: list[list[object]] = [[tokens, *row.values()] for tokens, row in times.items()]
     rows.append(["Error", *(f"{errors[name]:.2%}" for name in paths)])
