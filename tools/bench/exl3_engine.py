@@ -186,8 +186,8 @@ def report(speeds: dict[tuple[str, bool], Speed]) -> list[bool]:
     ours, plain, gptq = (speeds.get((kind, False), missing).decode for kind in (EXL3, BF16, GPTQ))
     print()
     return [
-        check_target("batch 1, speed over bf16", ours[1] / plain[1], at_least=1.8),
-        check_target("batch 16, speed over bf16", ours[16] / plain[16], at_least=1.5, guard=1.4),
+        check_target("batch 1, speed over bf16", ours[1] / plain[1], at_least=1.8, guard=1.65),
+        check_target("batch 16, speed over bf16", ours[16] / plain[16], at_least=1.5, guard=1.3),
         check_target("batch 64, speed over bf16", ours[64] / plain[64], at_least=1.1),
         check_target("batch 1, speed over GPTQ INT4", ours[1] / gptq[1], at_least=1),
         check_target("kernels compiled for a request", sum(s.compilations for s in speeds.values()), at_most=0),

@@ -92,7 +92,7 @@ def online(scheme: str, weight: torch.Tensor) -> Product:
         layer = ParallelLMHead(*weight.shape, params_dtype=weight.dtype, quant_method=kind())
         padded = F.pad(weight, (0, 0, 0, layer.num_embeddings_padded - len(weight)))
         layer.weight = ModelWeightParameter(data=padded, input_dim=1, output_dim=0, weight_loader=layer.weight_loader)
-        if scheme == "int4":  # vLLM 0.35.0 would make these plain parameters, which its CUDA kernels refuse
+        if scheme == "int4":  # vLLM 0.35.0 would make these plain parameters, which Marlin refuses
             for name in ("weight_scale", "weight_zero_point"):
                 setattr(layer, name, BasevLLMParameter(weight.new_empty(0), weight_loader=layer.weight_loader))
         layer.quant_method.process_weights_after_loading(layer)
