@@ -27,7 +27,7 @@ WGMMA = (
     LaunchConfig(160, 128, 128, num_warps=8, num_stages=3, gluon=True),
 )
 LARGE_WGMMA = LaunchConfig(64, 128, 128, num_warps=4, num_stages=3, gluon=True)
-# Padding costs as much as rows do. These batches take several tiles of this height, which pad no more than LARGE_WGMMA.
+# Padded rows are multiplied too. These batches take several tiles of this height, which pad no more than LARGE_WGMMA.
 WGMMA_HEIGHTS = {
     range(193, 257): 128,
     range(257, 289): 144,
