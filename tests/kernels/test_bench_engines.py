@@ -24,7 +24,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b'{"usage": {"completion_tokens": 1}}')
 server = socketserver.UnixStreamServer(sys.argv[sys.argv.index("--uds") + 1], Handler)
-print("Model loading took 8.0 GiB")
+with open(os.path.join(sys.argv[2], "config.json")) as config:
+    print(f"Model loading took {8 if json.load(config)['tie_word_embeddings'] else 16} GiB")
 if switch != "0":
     print(f"INT8 lm-head: takes 512 MiB; the 1024 MiB weight is {'freed' if switch == '1' else 'kept'}.")
 print("Application startup complete.")
@@ -82,7 +83,11 @@ def test_an_exception_without_a_message_is_the_cause_and_not_an_earlier_warning(
     assert "bare does not run here: AssertionError;" in capsys.readouterr().out
 
 
-def test_a_failed_server_leaves_the_others_in_the_table(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("flags", "shape", "gib", "turns"),
+    [([], "Qwen3-4B", 8, ROUNDS), (["--shape", "Qwen3-8B", "--turns", "5"], "Qwen3-8B", 16, 5)],
+)
+def test_a_failed_server_leaves_the_others_in_the_table(tmp_path, monkeypatch, capsys, flags, shape, gib, turns):
     for name, text in {"entrypoints/cli/main.py": SERVER, "__init__.py": "", "forkq_kernels/__init__.py": ""}.items():
         (path := tmp_path / "vllm" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
@@ -91,13 +96,24 @@ def test_a_failed_server_leaves_the_others_in_the_table(tmp_path, monkeypatch, c
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "vllm", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(sys, "argv", ["int8_head_serve", "--", "--enforce-eager"])
+    monkeypatch.setattr(sys, "argv", ["int8_head_serve", *flags, "--", "--enforce-eager"])
     monkeypatch.setattr(int8_head_serve, "require_gpu", str)
     with pytest.raises(SystemExit) as ended:
         int8_head_serve.main()
     assert ended.value.code
-    lines = capsys.readouterr().out.splitlines()
+    out, progress = capsys.readouterr()
+    assert progress.count("shortlist took its turn") == turns
+    lines = out.splitlines()
+    assert f"{shape} with random weights, tokens a second" in lines
     rows = [[cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|")][2:]
-    assert {row[1]: row[-2] for row in rows} == {"off, as stock": "8.00", "1": "7.50", "shortlist": "8.50"}
+    assert {row[1]: float(row[-2]) - gib for row in rows} == {"off, as stock": 0, "1": -0.5, "shortlist": 0.5}
     assert "vLLM FP8 does not run here: ValueError: no kernel" in lines
     assert any(line.startswith("MISSED × stock under exact") for line in lines)
+
+
+@pytest.mark.parametrize("flags", [["--turns", "0"], ["--tokens", "-1"], ["--shape", "Qwen3-8B", "--model", "mine"]])
+def test_flags_that_would_time_nothing_or_another_model_are_refused(monkeypatch, capsys, flags):
+    monkeypatch.setattr(sys, "argv", ["int8_head_serve", *flags])
+    with pytest.raises(SystemExit) as ended:
+        int8_head_serve.main()
+    assert ended.value.code == 2 and flags[0] in capsys.readouterr().err.splitlines()[-1]

@@ -141,7 +141,7 @@ def in_groups(engines: Sequence[Engine], free: float, overhead: float, most: int
     return groups
 
 
-def take_turns(engines: Sequence[Engine], start_seconds: float = START_SECONDS) -> bool:
+def take_turns(engines: Sequence[Engine], start_seconds: float = START_SECONDS, rounds: int = ROUNDS) -> bool:
     """Fill each engine's ``turns``, and return whether all ran that had to."""
     for group in in_groups(engines, *room()):
         print(f"Starting {'; '.join(engine.label for engine in group)}", file=sys.stderr)
@@ -152,7 +152,7 @@ def take_turns(engines: Sequence[Engine], start_seconds: float = START_SECONDS) 
             for engine in group:
                 stack.enter_context(engine.running(start_seconds))
             list(pool.map(lambda engine: engine.attempt(engine.warm_up, "started"), group))
-            for engine in group * ROUNDS:
+            for engine in group * rounds:
                 if not engine.failed:
                     engine.attempt(engine.take_turn, "took its turn")
     return all(engine.optional or not engine.failed for engine in engines)

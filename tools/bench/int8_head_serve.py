@@ -1,8 +1,9 @@
 """Tokens a second by the clock through `vllm serve`, under each value of VLLM_INT8_LM_HEAD and with vLLM's own heads.
 
-The model has Qwen3-4B's shape and random weights, and each server needs 12 GiB of an otherwise idle GPU. With --model
-they run one at a time, and vLLM sizes the cache. Requests sample with top-k and top-p. Arguments after `--` go to
-`vllm serve`.
+The model has Qwen3-4B's shape and random weights, and each server needs 12 GiB of an otherwise idle GPU. Qwen3-8B's
+shape needs 21 GiB. Its step is longer for the same work on the host, and its head is not tied, which vLLM's FP8 head
+requires. With --model the servers run one at a time, and vLLM sizes the cache. Requests sample with top-k and top-p.
+Arguments after `--` go to `vllm serve`.
 
 Random weights understate `exact` and `shortlist` in a batch. They recompute about 1000 and 500 rows for each request,
 where a real head has about 260 and 500, and requests share hardly any. At batch 1 that is 1% of what the head reads.
@@ -20,7 +21,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from .engines import START_SECONDS, UTILIZATION, Engine, EngineError, require_vllm, take_turns
+from .engines import ROUNDS, START_SECONDS, UTILIZATION, Engine, EngineError, require_vllm, take_turns
 from .timing import check_target, print_table, require_gpu
 
 QWEN3_4B = {
@@ -37,7 +38,12 @@ QWEN3_4B = {
     "max_position_embeddings": 4096,
     "tie_word_embeddings": True,
 }
-WEIGHTS_GIB, TOKEN_BYTES = 8, 144 * 2**10  # with a quantized head; in the cache
+SHAPES = {
+    "Qwen3-4B": QWEN3_4B,
+    "Qwen3-8B": QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
+}
+WEIGHTS_GIB = {"Qwen3-4B": 8, "Qwen3-8B": 17}  # with a quantized head
+TOKEN_BYTES = 144 * 2**10  # in the cache
 SWITCHES = {"off, as stock": "0", "1": "1", "exact": "exact", "shortlist": "shortlist"}
 PEERS = {"vLLM FP8": "fp8_per_channel", "vLLM INT4": {"weight": "int4_per_group_32_asym"}}
 BATCHES = (1, 8, 32)
@@ -109,11 +115,16 @@ def report(model: str, servers: list[Server]) -> list[bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a real model, whose candidates are fewer than those of random weights")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--shape", choices=SHAPES, default="Qwen3-4B", help="of the model with random weights")
+    model.add_argument("--model", help="a real model, whose candidates are fewer than those of random weights")
+    parser.add_argument("--turns", type=int, default=ROUNDS, help="for each server; its best one counts")
     parser.add_argument("--tokens", type=int, default=128, help="for each prompt, in each turn")
     parser.add_argument("--start-seconds", type=float, default=START_SECONDS, help="go on without slower servers")
     parser.add_argument("serve", nargs="*", help="more arguments for vllm serve")
     options = parser.parse_args()
+    if min(options.turns, options.tokens) < 1:
+        parser.error("--turns and --tokens must be at least 1")
     print(require_gpu())
     labels = [*SWITCHES, *PEERS]
     if not (require_vllm() / "model_executor/layers/quantization/online/lm_head.py").exists():
@@ -124,15 +135,15 @@ def main() -> None:
     serve += ["--cudagraph-capture-sizes", *map(str, BATCHES)]
     if not options.model:
         cache = max(BATCHES) * length * TOKEN_BYTES
-        gib = WEIGHTS_GIB + cache / 2**30
+        gib = WEIGHTS_GIB[options.shape] + cache / 2**30
         serve += ["--load-format", "dummy", "--kv-cache-memory-bytes", str(cache)]
         serve += ["--gpu-memory-utilization", str(UTILIZATION)]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(QWEN3_4B))
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[options.shape]))
         serve = [options.model or folder, *serve, *options.serve]
         servers = [Server(label, gib, serve, options.tokens) for label in labels]
-        ran = take_turns(servers, options.start_seconds)
-    met = report(options.model or "Qwen3-4B with random weights", servers)
+        ran = take_turns(servers, options.start_seconds, options.turns)
+    met = report(options.model or f"{options.shape} with random weights", servers)
     sys.exit(not (ran and all(met)))
 
 
