@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import types
 import venv
 import zipfile
 from pathlib import Path
@@ -14,6 +16,7 @@ import pytest
 from installer.sources import WheelFile
 
 from forkq.base.tree import write_file
+from forkq.check.soundness.modules import Modules
 from forkq.queue import Queue
 from tests.tool.support import ROOT, diff, invoke
 
@@ -45,6 +48,19 @@ def test_it_is_as_export_writes_it_and_fully_described(name):
     verdict, *profiles = invoke("-C", ROOT, "check", name).output.splitlines()
     assert verdict == f"{name}: ok" and profiles[0].endswith(": ok")
     assert "right numbers already" in invoke("-C", ROOT, "refresh", name, "--dry-run").output
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name.startswith("vllm/")])
+def test_check_knows_the_variables_that_vllms_own_envs_module_has(name):
+    tree = QUEUE.series(name).applied().tree
+    source, envs = tree["vllm/envs.py"].data.decode(), types.ModuleType("envs")
+    exec(source, vars(envs))
+    mentioned = {"VLLM_ABSENT", *re.findall(r"\bVLLM_\w+", source)}
+    modules = Modules(tree, "")
+    assert "VLLM_INT8_LM_HEAD" in dir(envs)
+    assert {word for word in mentioned if modules.provides("vllm.envs", word)} == mentioned.intersection(dir(envs))
+    assert not modules.provides("vllm.platforms", "absent") and modules.provides("vllm.platforms", "current_platform")
+    assert not modules.provides("vllm.utils.import_utils", "absent")
 
 
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])

@@ -107,7 +107,9 @@ def bound_names(statement: ast.stmt) -> list[str]:
 
 
 def is_type_checking(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+    """Whether *node* is an ``if`` whose body only a type checker runs."""
+    test = node.test if isinstance(node, ast.If) else None
+    return (getattr(test, "id", None) or getattr(test, "attr", None)) == "TYPE_CHECKING"
 
 
 def definitions(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, Definition]]:

@@ -65,7 +65,7 @@ def examine(
             findings.append(Finding("syntax", error[1], edit.path, error[0], f"does not compile: {error[1]}"))
     findings += _new_name_findings(list(sound.values()))
     unreached = upstream.carrying(kernels).keys() - Reach(after, upstream.kernels_path).of_stack(stack).keys()
-    for path, lines in _lines_to_check(edits, sound, after, unreached).items():
+    for path, lines in _lines_to_check(edits, sound, before, after, unreached).items():
         if path not in skip:
             found = _new_reference_findings(before, after, path, sound[path].source if path in sound else path, lines)
             findings += (f for f in found if path not in unreached or KERNELS in (f.depends_on or KERNELS))
@@ -110,7 +110,7 @@ def _users_of_changed_methods(stack: Stack, modules: Modules) -> set[str]:
 
 
 def _lines_to_check(
-    edits: Iterable[Edit], sound: dict[str, Edit], modules: Modules, unreached: Container[str]
+    edits: Iterable[Edit], sound: dict[str, Edit], stock: Modules, modules: Modules, unreached: Container[str]
 ) -> dict[str, set[int]]:
     """The changed lines, and those that mention what the patches removed or gave other parameters."""
     suspects: dict[str, set[int]] = {}
@@ -131,6 +131,9 @@ def _lines_to_check(
         gone = "".join(line for change in changes for line in old[change.a0 : change.a1])
         names = set(re.findall(r"^(?:(?:async def|def|class) )?(\w+) *[(:=]", gone, re.MULTILINE))
         removed += ((stem, name) for name in names - modules.bindings(edit.path).keys())
+        if "__getattr__" in modules.bindings(edit.path):  # the keys of its tables are its names too
+            own, keys = modules.name_of(edit.path), re.findall(r"[\"'](\w+)[\"']", gone)
+            removed += ((stem, key) for key in keys if stock.provides(own, key) and not modules.provides(own, key))
         module = modules.parsed(edit.path) if edit.before else None
         known = "".join(old)
         for name, node in syntax.definitions(module) if module else ():

@@ -4,13 +4,13 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from forkq.base import syntax
 from forkq.base.text import decode, encode
 from forkq.base.tree import Tree, parents
+from forkq.check.soundness import dynamic
 
-_DYNAMIC = re.compile(rb"(globals|vars|locals)\(\)(\.update|\.setdefault|\[[^]]*\] *=[^=])|sys\.modules\[|\bexec\(")
 _TOP_LEVEL = re.compile(rb"\n(?:(?:async def|def|class) (\w+)|(\w+) *(?::[^=\n]*)?=)")
 _MAX_HOPS = 8
 
@@ -92,22 +92,57 @@ class Modules:
         if not (path := self.source(module)):  # compiled modules may hold anything, namespaces only modules
             return not any(other.startswith(f"{self._stem(module)}/") for other in self._files)
         data = self.tree[path].data
-        if _defines(data, name) or name in _rebound(data) or _is_dynamic(data):
+        if _defines(data, name) or name in _rebound(data):
             return True
         if not (parsed := self.parsed(path)):
             return True
         bound = self.bindings(path)
-        hidden = (
-            [] if typing else [s for block in parsed.body if syntax.is_type_checking(block) for s in _inside(block)]
-        )
-        if any(statement not in hidden for statement in bound.get(name, ())):
+        if name in bound and (typing or not set(bound[name]) <= set(_declarations(parsed))):
             return True
+        users = partial(self._users, module)
         if any(
-            not isinstance(node, ast.FunctionDef) or _getattr_may_return(node, name, parsed)
+            not isinstance(node, ast.FunctionDef) or dynamic.Lookup(parsed, node, name, users).may_return()
             for node in bound.get("__getattr__", ())
         ):
             return True
-        return any(not self.owns(other) or self.provides(other, name, hops=hops + 1) for other in self._starred(path))
+        if dynamic.may_write_namespace(data) and dynamic.writes_namespace(parsed, module):
+            return True
+        if any(not self.owns(other) or self.provides(other, name, hops=hops + 1) for other in self._starred(path)):
+            return True
+        return not hops and self._is_set_from_outside(module, name)
+
+    def _is_set_from_outside(self, module: str, name: str) -> bool:
+        """Patterns choose the few files that are worth parsing."""
+        stem, attribute = encode(module.rpartition(".")[2]), encode(f".{name}")
+        assigned, renamed = re.escape(attribute) + rb" *(?::[^=\n]*)?=[^=]", re.escape(stem) + rb" as (\w+)"
+        for path, data in self.sources.items():
+            objects = self._written_objects[path]
+            if (objects and stem in data and objects & {stem, *re.findall(renamed, data)}) or (
+                attribute in data and stem in data and re.search(assigned, data)
+            ):
+                parsed = self.parsed(path)
+                if parsed and dynamic.sets_from_outside(parsed, set(self._aliases(path, parsed, module)), name):
+                    return True
+        return False
+
+    @cached_property
+    def _written_objects(self) -> dict[str, set[bytes]]:
+        return {path: dynamic.written_objects(data) for path, data in self.sources.items()}
+
+    def _aliases(self, path: str, parsed: ast.Module, module: str) -> Iterator[str]:
+        """What the file *path* may call *module*."""
+        yield module
+        for node in ast.walk(parsed):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                package = f"{self.absolute(path, node)}." if isinstance(node, ast.ImportFrom) else ""
+                yield from (alias.asname or alias.name for alias in node.names if package + alias.name == module)
+
+    def _users(self, module: str, name: str) -> Iterator[ast.Module]:
+        """The files that may refer to ``module.name``."""
+        words = encode(module.rpartition(".")[2]), encode(name)
+        for path, data in self.sources.items():
+            if all(word in data for word in words) and (parsed := self.parsed(path)):
+                yield parsed
 
     def member(self, module: str, name: str, hops: int = 0) -> "Symbol | str | None":
         """What ``module.name`` certainly is: a definition, or a module's name."""
@@ -176,43 +211,10 @@ def _rebound(data: bytes) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", decode(b" ".join(lines))))
 
 
-@lru_cache(maxsize=1024)
-def _is_dynamic(data: bytes) -> bool:
-    return (
-        any(word in data for word in (b"globals()", b"vars()", b"locals()", b"sys.modules[", b"exec("))
-        and _DYNAMIC.search(data) is not None
-    )
-
-
-def _inside(block: ast.stmt) -> Iterator[ast.stmt]:
-    return syntax.statements(getattr(block, "body", []))
-
-
-def _getattr_may_return(getter: ast.FunctionDef, name: str, module: ast.Module) -> bool:
-    """Whether a module's ``__getattr__`` may return *name*. A lookup in literal tables has only their keys."""
-    if any(isinstance(node, ast.Constant) and node.value == name for node in ast.walk(module)):
-        return True
-    bound = syntax.bindings(module)
-
-    def is_literal(node: ast.AST) -> bool:
-        if isinstance(node, ast.Name):
-            values = [getattr(statement, "value", None) for statement in bound.get(node.id, ())]
-            return len(values) == 1 and not isinstance(values[0], ast.Name | None) and is_literal(values[0])
-        items = node.keys if isinstance(node, ast.Dict) else getattr(node, "elts", [node])
-        return bool(items) and all(isinstance(item, ast.Constant) for item in items)
-
-    def is_closed(body: list[ast.stmt]) -> bool:
-        for statement in body:
-            test = statement.test if isinstance(statement, ast.If) else None
-            if (
-                isinstance(test, ast.Compare)
-                and isinstance(test.ops[0], ast.In | ast.Eq)
-                and is_literal(test.comparators[0])
-            ):
-                if not is_closed(getattr(statement, "orelse", [])):
-                    return False
-            elif any(isinstance(node, ast.Return) for node in ast.walk(statement)):
-                return False
-        return True
-
-    return not is_closed(getter.body)
+def _declarations(module: ast.Module) -> Iterator[ast.stmt]:
+    """The statements that bind their names only for a type checker."""
+    for statement in syntax.statements(module.body):
+        if isinstance(statement, ast.If) and syntax.is_type_checking(statement):
+            yield from syntax.statements(statement.body)
+        elif isinstance(statement, ast.AnnAssign) and statement.value is None:
+            yield statement

@@ -4,6 +4,7 @@ import ast
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from forkq.base import syntax
 from forkq.base.text import decode
@@ -50,7 +51,7 @@ class _Walker:
                 yield from self.walk(child, inside)
 
     def imports(self, node: ast.Import | ast.ImportFrom, around: tuple[ast.AST, ...]) -> Iterator[Finding]:
-        typing = any(map(syntax.is_type_checking, around))
+        typing = _is_for_typing((*around, node))
         optional = any(tolerates(outer, node.lineno, "ImportError|ModuleNotFoundError") for outer in around)
         for alias in node.names:
             module = self.modules.absolute(self.path, node) if isinstance(node, ast.ImportFrom) else alias.name
@@ -70,11 +71,14 @@ class _Walker:
 
     def attribute(self, node: ast.Attribute, around: tuple[ast.AST, ...]) -> Iterator[Finding]:
         module = self.module(node.value, around)
-        if module and not self.modules.provides(module, node.attr, typing=True):
-            word = re.escape(node.attr.encode())
-            if not re.search(rb"attr\([^)]*[\"']%s[\"']|\.%s *=[^=]" % (word, word), self.source):
+        if module and not self.modules.provides(module, node.attr, typing=_is_for_typing((*around, node))):
+            owner, word = re.escape(ast.unparse(node.value)), f"[\"']{re.escape(node.attr)}[\"']"
+            guard = rf"attr\(\s*{owner},\s*{word}|{word} (not )?in (\w+\()?{owner}\b"
+            if not re.search(guard, decode(self.source)):
                 message = f"{module} has no attribute {node.attr}"
-                yield Finding("attribute", node.attr, self.path, node.lineno, message, depends_on=module)
+                line = node.lineno
+                optional = any(tolerates(outer, line, "AttributeError", broadly=False) for outer in around)
+                yield Finding("attribute", node.attr, self.path, line, message, depends_on=module, warning=optional)
 
     def call(self, node: ast.Call, around: tuple[ast.AST, ...]) -> Iterator[Finding]:
         callee = self.method(node.func, around)
@@ -127,17 +131,29 @@ class _Walker:
         return self.modules.member(self.modules.name_of(self.path), node.id)
 
 
+def _is_for_typing(nodes: tuple[ast.AST, ...]) -> bool:
+    """Whether the last of the nested *nodes* is in an annotation, or under ``TYPE_CHECKING``."""
+    return any(
+        inner in (getattr(outer, "annotation", None), getattr(outer, "returns", None))
+        or (syntax.is_type_checking(outer) and inner in getattr(outer, "body", ()))
+        for outer, inner in pairwise(nodes)
+    )
+
+
 def _rebinds(node: ast.AST, name: str) -> bool:
     if isinstance(node, ast.arg):
         return node.arg == name
     return isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
 
 
-def tolerates(outer: ast.AST, line: int, exceptions: str) -> bool:
-    """Whether the block *outer* swallows an exception raised on *line*. *exceptions* is a pattern for its name."""
-    catches = re.compile(rf"\b({exceptions}|Exception|BaseException)\b")
+def tolerates(outer: ast.AST, line: int, exceptions: str, *, broadly: bool = True) -> bool:
+    """Whether the block *outer* swallows an exception raised on *line*. *exceptions* is a pattern for its name.
+
+    With *broadly*, a handler for every exception counts too.
+    """
+    catches = re.compile(rf"\b({exceptions}{'|Exception|BaseException' * broadly})\b")
     if isinstance(outer, ast.Try) and line <= syntax.last_line(outer.body[-1]):
-        catching = (h for h in outer.handlers if h.type is None or catches.search(ast.unparse(h.type)))
+        catching = (h for h in outer.handlers if catches.search(ast.unparse(h.type) if h.type else "BaseException"))
         return any(not isinstance(handler.body[-1], ast.Raise) for handler in catching)
     managers = (ast.unparse(item.context_expr) for item in getattr(outer, "items", ()))
     return any("suppress(" in manager and catches.search(manager) for manager in managers)
