@@ -200,7 +200,8 @@ def _why_dropped(patch: "CarriedPatch") -> str:
 def _details(patch: "CarriedPatch", *, with_proposals: bool) -> Iterator[str]:
     for file in patch.files:
         moved = f" (was {file.edit.path})" if file.path != file.edit.path else ""
-        rules = f": {', '.join(file.rules)}" if file.rules else ""
+        rules = ", ".join(file.rules)
+        rules = rules and (f": merged in part ({rules})" if file.status == "conflict" else f": {rules}")
         if file.status != "clean" and patch.status != "upstream":
             yield f"{file.status:9} {file.path}{moved}{rules}"
     for problem in patch.problems:
