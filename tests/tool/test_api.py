@@ -49,3 +49,9 @@ def test_a_conflict_stops_as_on_the_command_line(demo, tmp_path):
     (result.checkout / "demo/core.py").write_text(TRIPLED)
     demo.run("refresh", "--continue")
     assert forkq.list_series(queue) == ["demo/1.0", "demo/2.0"]
+
+
+def test_an_uncaught_refusal_shows_the_next_step(tmp_path):
+    with pytest.raises(forkq.ForkqError) as raised:
+        forkq.open_queue(tmp_path)
+    assert raised.value.hint and raised.value.hint in raised.exconly()

@@ -48,6 +48,8 @@ class ForkqError(Exception):
         self.message = message
         self.hint = hint
         self.problems = list(problems)
+        if hint:  # for the traceback of a program that does not catch it
+            self.add_note(redact(hint))
 
     def as_problems(self, patch: str | None = None) -> list[Problem]:
         return self.problems or [Problem(self.message, patch=patch, hint=self.hint)]
