@@ -85,7 +85,15 @@ def test_an_exception_without_a_message_is_the_cause_and_not_an_earlier_warning(
 
 @pytest.mark.parametrize(
     ("flags", "shape", "gib", "turns"),
-    [([], "Qwen3-4B", 8, ROUNDS), (["--shape", "Qwen3-8B", "--turns", "5"], "Qwen3-8B", 16, 5)],
+    [
+        ([], "Qwen3-4B", {"off, as stock": "8.00", "1": "7.50", "shortlist": "8.50"}, ROUNDS),
+        (
+            ["--shape", "Qwen3-8B", "--turns", "5"],
+            "Qwen3-8B",
+            {"off, as stock": "16.0", "1": "15.5", "shortlist": "16.5"},
+            5,
+        ),
+    ],
 )
 def test_a_failed_server_leaves_the_others_in_the_table(tmp_path, monkeypatch, capsys, flags, shape, gib, turns):
     for name, text in {"entrypoints/cli/main.py": SERVER, "__init__.py": "", "forkq_kernels/__init__.py": ""}.items():
@@ -106,7 +114,7 @@ def test_a_failed_server_leaves_the_others_in_the_table(tmp_path, monkeypatch, c
     lines = out.splitlines()
     assert f"{shape} with random weights, tokens a second" in lines
     rows = [[cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|")][2:]
-    assert {row[1]: float(row[-2]) - gib for row in rows} == {"off, as stock": 0, "1": -0.5, "shortlist": 0.5}
+    assert {row[1]: row[-2] for row in rows} == gib
     assert "vLLM FP8 does not run here: ValueError: no kernel" in lines
     assert any(line.startswith("MISSED × stock under exact") for line in lines)
 
