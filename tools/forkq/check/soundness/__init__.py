@@ -104,8 +104,7 @@ def _users_of_changed_methods(stack: Stack, modules: Modules) -> set[str]:
     for edit in stack.edits():
         if edit.path.endswith(".py") and edit.before and edit.after:
             for owner, member in incompatible_members(edit.before.data, edit.after.data):
-                words = (encode(owner), encode(f"{owner}(" if member == "__init__" else f".{member}"))
-                users.update(path for path, data in modules.sources.items() if all(word in data for word in words))
+                users.update(modules.containing(owner, f"{owner}(" if member == "__init__" else f".{member}"))
     return users
 
 
@@ -143,9 +142,8 @@ def _lines_to_check(
     for path in suspects if new_signatures else ():
         suspects[path].update(_mentions(modules.tree[path], [f"{name}(" for name in new_signatures]))
     for stem, name in removed:
-        for path, data in modules.sources.items():
-            if encode(name) in data and encode(stem) in data:
-                suspects.setdefault(path, set()).update(_mentions(modules.tree[path], [name]))
+        for path in modules.containing(name, stem):
+            suspects.setdefault(path, set()).update(_mentions(modules.tree[path], [name]))
     return suspects
 
 

@@ -5,8 +5,6 @@ import builtins
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 
-from forkq.base import syntax
-
 _WORDS = (b"globals()", b"vars()", b"locals()", b"sys.modules[", b"exec(")
 _NAMESPACES = ("globals()", "vars()", "locals()")
 _HOOKS = ("__getattr__", "__setattr__")
@@ -102,9 +100,14 @@ class Lookup:
     """
 
     def __init__(
-        self, module: ast.Module, getter: ast.FunctionDef, name: str, users: Callable[[str], Iterable[ast.Module]]
+        self,
+        module: ast.Module,
+        bound: dict[str, list[ast.AST]],
+        getter: ast.FunctionDef,
+        name: str,
+        users: Callable[[str], Iterable[ast.Module]],
     ) -> None:
-        self.module, self.getter, self.name, self.users = module, getter, name, users
+        self.module, self.bound, self.getter, self.name, self.users = module, bound, getter, name, users
         self.parameter = _parameter(getter)
         self.nones: set[str] = set()
 
@@ -156,7 +159,7 @@ class Lookup:
         """Whether *table* certainly does not hold the name."""
         if not isinstance(table, ast.Name):  # Python calls the getter only for names that are not among the globals
             return ast.unparse(table) == "globals()" or _all_differ(_keys(table), self.name)
-        statements = syntax.bindings(self.module).get(table.id, [])
+        statements = self.bound.get(table.id, [])
         values = [s.value if isinstance(s, ast.Assign | ast.AnnAssign | ast.AugAssign) else None for s in statements]
         if not all(_all_differ(_keys(value), self.name) for value in values):
             return False

@@ -101,7 +101,7 @@ class Modules:
             return True
         users = partial(self._users, module)
         if any(
-            not isinstance(node, ast.FunctionDef) or dynamic.Lookup(parsed, node, name, users).may_return()
+            not isinstance(node, ast.FunctionDef) or dynamic.Lookup(parsed, bound, node, name, users).may_return()
             for node in bound.get("__getattr__", ())
         ):
             return True
@@ -139,10 +139,7 @@ class Modules:
 
     def _users(self, module: str, name: str) -> Iterator[ast.Module]:
         """The files that may refer to ``module.name``."""
-        words = encode(module.rpartition(".")[2]), encode(name)
-        for path, data in self.sources.items():
-            if all(word in data for word in words) and (parsed := self.parsed(path)):
-                yield parsed
+        return filter(None, map(self.parsed, self.containing(module.rpartition(".")[2], name)))
 
     def member(self, module: str, name: str, hops: int = 0) -> "Symbol | str | None":
         """What ``module.name`` certainly is: a definition, or a module's name."""
@@ -184,10 +181,14 @@ class Modules:
             path: self.tree[path].data for path in self.tree if path.endswith(".py") and path.startswith(self.prefix)
         }
 
+    def containing(self, *words: str) -> list[str]:
+        """The Python files whose text has all of *words*."""
+        encoded = list(map(encode, words))
+        return [path for path, data in self.sources.items() if all(word in data for word in encoded)]
+
     def homes(self, name: str, near: str = "") -> list[str]:
         """The modules that define *name*, or that are called so; those nearest to the path *near* first."""
-        word = encode(name)
-        defining = [path for path, data in self.sources.items() if word in data and _defines(data, name)]
+        defining = [path for path in self.containing(name) if _defines(self.sources[path], name)]
         named = [path for path in self.sources if path.endswith((f"/{name}.py", f"/{name}/__init__.py"))]
         folders = set(parents(near))
         paths = sorted(defining or named, key=lambda path: -len(folders.intersection(parents(path))))
