@@ -47,7 +47,7 @@ def changed_calls(
         if calls := _calls(result, edit.path, added_lines(edit)):
             yield from _compared(calls, result, edit.path, old, sources.get(edit.path, edit.path))
     for name in sorted({name for edit in edits if edit.path.endswith(".py") for name in _reordered(edit)}):
-        for path in (path for path, data in result.sources.items() if encode(f"{name}(") in data):
+        for path in result.containing(f"{name}("):
             known = {call.text for call in _calls_of(old, sources.get(path, path), {name})}
             calls = [call for call in _calls_of(result, path, {name}) if call.text not in known]
             yield from _compared(calls, result, path, upstream, path)
