@@ -22,16 +22,16 @@ def launch(
     scalars: tuple[object, ...],
     **options: object,
 ) -> None:
-    """The kernel's parameters are ``tensors``, of which the last is its output, then ``counts``, then ``scalars``.
+    """The kernel's parameters are ``tensors``, then ``counts``, then ``scalars``.
 
     ``counts`` change from batch to batch. They must be below 2³¹, and listed in the kernel's ``do_not_specialize``.
-    A TMA descriptor may be among them if ``scalars`` determine its type and tile.
-    If the output is a meta tensor, the kernel is compiled and loaded but not run.
+    A TMA descriptor, or the aligned matrix that stands in for one, may be among them if ``scalars`` determine its type
+    and tile. If the last of ``tensors`` is a meta tensor, the kernel is compiled and loaded but not run.
     """
     if INTERPRETED.value:
         kernel[grid](*tensors, *counts, *scalars, **options)
         return
-    if (out := tensors[-1]) is not None and out.is_meta:
+    if (last := tensors[-1]) is not None and last.is_meta:
         kernel.warmup(*tensors, *counts, *scalars, grid=grid, **options)[grid]  # indexing loads it
         return
     active = driver.active

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launcher import launch
 from .weights import FP32_SLACK, QuantizedHead
 
 # Each token has a row of STATS fp32 values. These are its places.
@@ -80,22 +81,18 @@ def quantize_activations(
     x: torch.Tensor, head: QuantizedHead, block_m: int, bounds: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The planes, interleaved, and the tokens' statistics: up to NORM, and with ``bounds`` up to OFFSET_ERROR."""
-    tokens, equalizer = len(x), head.equalizer
+    tokens, padded, equalizer = len(x), head.padded, head.equalizer
     # The planes are padded to whole tiles, because a TMA load beyond the last row is slow.
-    planes = x.new_empty((2 * triton.cdiv(tokens, block_m) * block_m, head.padded), dtype=torch.int8)
+    planes = x.new_empty((2 * (tokens + -tokens % block_m), padded), dtype=torch.int8)
     stats = x.new_empty((tokens, STATS.value), dtype=torch.float32)
-    block = triton.next_power_of_2(head.padded)
-    _quantize_activations[(tokens,)](
-        x,
-        equalizer.columns if equalizer else None,
-        planes,
-        stats,
-        x.stride(0),
-        HIDDEN=head.hidden,
-        PADDED=head.padded,
-        BLOCK=block,
-        STAGES=equalizer.rotation.bit_length() - 1 if equalizer else 0,
-        SLACK=FP32_SLACK if bounds else None,
+    block = 1 << (padded - 1).bit_length()
+    stages = equalizer.rotation.bit_length() - 1 if equalizer else 0
+    launch(
+        _quantize_activations,
+        (tokens, 1, 1),
+        (x, equalizer.columns if equalizer else None, planes, stats),
+        (),
+        (x.stride(0), head.hidden, padded, block, stages, FP32_SLACK if bounds else None),
         num_warps=min(max(block // 512, 1), 32),
         launch_pdl=gpu_of(x.device).has_pdl,
     )

@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launcher import launch
 from .activations import NORM, STATS, THRESHOLD
 from .gemm import multiply
-from .heuristics import recompute_config
+from .heuristics import recompute_config, size_for
 from .ranks import EXACT_TOP_K
 from .threshold import SCAN_ELEMENTS, SCAN_WARPS, error_bound, find_thresholds
 from .weights import Int8Head
@@ -51,10 +52,10 @@ def _select(
     out: tl.tensor,
     norms: tl.tensor,
     stats: tl.tensor,
-    tokens: tl.tensor,
-    outputs: tl.tensor,
     candidates: tl.tensor,
     count: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
     ROUNDING: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -75,13 +76,13 @@ def _recompute(
     out: tl.tensor,
     norms: tl.tensor,
     stats: tl.tensor,
-    tokens: tl.tensor,
-    outputs: tl.tensor,
     candidates: tl.tensor,
     count: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
     x_stride: tl.tensor,
     weight_stride: tl.tensor,
     HIDDEN: tl.constexpr,
@@ -135,32 +136,30 @@ def recompute_best(
     tokens, outputs = out.shape
     count, candidates = x.new_empty(1, dtype=torch.int32), x.new_empty(outputs, dtype=torch.int32)
     find_thresholds(out, norms, stats, vocabulary, rank, count)
-    logits = out, norms, stats, tokens, outputs
-    gpu = gpu_of(x.device)
-    common = {"ROUNDING": torch.finfo(out.dtype).eps / 2, "launch_pdl": gpu.has_pdl}
+    tensors, gpu, rounding = (out, norms, stats, candidates, count), gpu_of(x.device), torch.finfo(out.dtype).eps / 2
 
-    select_m = max(triton.next_power_of_2(tokens), 4)
+    select_m = size_for(tokens)
     select_n = SCAN_ELEMENTS // select_m
-    _select[(triton.cdiv(outputs, select_n),)](
-        *logits, candidates, count, BLOCK_M=select_m, BLOCK_N=select_n, num_warps=SCAN_WARPS, **common
+    launch(
+        _select,
+        (-(-outputs // select_n), 1, 1),
+        tensors,
+        (tokens,),
+        (outputs, rounding, select_m, select_n),
+        num_warps=SCAN_WARPS,
+        launch_pdl=gpu.has_pdl,
     )
 
     config = recompute_config(tokens)
-    _recompute[(PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors,)](
-        *logits,
-        candidates,
-        count,
-        x,
-        weight,
-        bias,
-        x.stride(0),
-        weight.stride(0),
-        weight.shape[1],
-        BLOCK_M=config.block_m,
-        BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k,
+    sizes = outputs, x.stride(0), weight.stride(0), weight.shape[1]
+    launch(
+        _recompute,
+        (PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, 1, 1),
+        (*tensors, x, weight, bias),
+        (tokens,),
+        (*sizes, rounding, config.block_m, config.block_n, config.block_k),
         num_warps=config.num_warps,
         num_stages=config.num_stages,
-        **common,
+        launch_pdl=gpu.has_pdl,
     )
     return count

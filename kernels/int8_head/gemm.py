@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launcher import launch
 from .activations import OFFSET, SCALE, STATS, quantize_activations
 from .heuristics import gemm_config, layer_name
 from .weights import Int8Head
@@ -66,13 +67,13 @@ def _multiply_tile(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    values: tl.tensor,  # or a descriptor
-    planes: tl.tensor,  # or a descriptor
-    tail_planes: tl.tensor,  # the same, for a last tile of half as many tokens, or None
     scales: tl.tensor,
     stats: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    values: tl.tensor,  # or a descriptor
+    planes: tl.tensor,  # or a descriptor
+    tail_planes: tl.tensor,  # the same, for a last tile of half as many tokens, or None
     tokens: tl.tensor,
     outputs: tl.tensor,
     PADDED: tl.constexpr,
@@ -137,7 +138,7 @@ def multiply(
     tokens, (outputs, padded) = len(x), head.values.shape
     gpu = gpu_of(x.device)
     config = gemm_config(tokens, gpu, layer_name(head.hidden, outputs))
-    token_tiles = triton.cdiv(tokens, config.block_m)
+    token_tiles = -(-tokens // config.block_m)
     planes, stats = quantize_activations(x, head, config.block_m, bounds)
     if config.gluon:
         from . import wgmma
@@ -148,24 +149,15 @@ def multiply(
     def source(matrix: torch.Tensor, height: int) -> torch.Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(matrix, [height, config.block_k]) if config.tma else matrix
 
-    _product[(token_tiles * triton.cdiv(outputs, config.block_n),)](
-        source(head.values, config.block_n),
-        source(planes, 2 * config.block_m),
-        source(planes, config.block_m) if token_tiles > 1 else None,
-        head.scales,
-        stats,
-        bias,
-        out,
-        tokens,
-        outputs,
-        PADDED=padded,
-        BLOCK_M=config.block_m,
-        BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k,
-        GROUP_M=GROUP_M,
-        TMA=config.tma,
-        # A small batch's logits stay in L2, where the sampler reads them next. A write-back would slow the reads.
-        EVICTION="evict_last" if token_tiles == 1 else "",
+    tail = source(planes, config.block_m) if token_tiles > 1 else None
+    # A small batch's logits stay in L2, where the sampler reads them next. A write-back would slow the reads.
+    eviction = "evict_last" if tail is None else ""
+    launch(
+        _product,
+        (token_tiles * -(-outputs // config.block_n), 1, 1),
+        (head.scales, stats, bias, out),
+        (source(head.values, config.block_n), source(planes, 2 * config.block_m), tail, tokens),
+        (outputs, padded, config.block_m, config.block_n, config.block_k, GROUP_M, config.tma, eviction),
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         launch_pdl=gpu.has_pdl,

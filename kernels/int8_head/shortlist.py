@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from ..launch_config import LaunchConfig
+from ..launcher import launch
 from .activations import OFFSET, SCALE, STATS, quantize_activations
 from .exact import recompute_best
 from .ranks import SHORTLIST_RANK
@@ -89,20 +90,12 @@ def multiply_int4(x: torch.Tensor, head: Int4Head, bias: torch.Tensor | None, ou
     (tokens, outputs), gpu = out.shape, gpu_of(x.device)
     config = next(config for config in CONFIGS if tokens <= config.block_m)
     planes, stats = quantize_activations(x, head, config.block_m, bounds=False)
-    _int4_product[(triton.cdiv(outputs, config.block_n),)](
-        head.values,
-        planes,
-        head.scales,
-        stats,
-        bias,
-        out,
-        tokens,
-        outputs,
-        BYTES=head.values.shape[1],
-        BLOCK_M=config.block_m,
-        BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k,
-        PTX=gpu.has_ptx,
+    launch(
+        _int4_product,
+        (-(-outputs // config.block_n), 1, 1),
+        (head.values, planes, head.scales, stats, bias, out),
+        (tokens,),
+        (outputs, head.values.shape[1], config.block_m, config.block_n, config.block_k, gpu.has_ptx),
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         launch_pdl=gpu.has_pdl,

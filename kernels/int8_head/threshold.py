@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
+from ..launcher import launch
 from .activations import LOST, NORM, OFFSET_ERROR, STATS, THRESHOLD
 from .ranks import BUCKETS
 
@@ -50,9 +51,9 @@ def _best_of_buckets(
     out: tl.tensor,
     norms: tl.tensor,  # None takes the logits as they are, and not their lower bounds
     stats: tl.tensor,
+    bests: tl.tensor,
     tokens: tl.tensor,
     outputs: tl.tensor,
-    bests: tl.tensor,
     VOCABULARY: tl.constexpr,
     ROUNDING: tl.constexpr,
     BUCKETS: tl.constexpr,
@@ -105,21 +106,16 @@ def find_thresholds(
     """Write each token's THRESHOLD, which is −∞ with fewer than ``rank`` outputs. Zero ``count``, to save a launch."""
     (tokens, outputs), pdl = out.shape, gpu_of(out.device).has_pdl
     bests = stats.new_empty((tokens, BUCKETS))
-    depth = min(triton.next_power_of_2(triton.cdiv(vocabulary, BUCKETS)), MAX_DEPTH)
+    depth = min(1 << ((vocabulary - 1) // BUCKETS).bit_length(), MAX_DEPTH)
     width = min(SCAN_ELEMENTS // depth, BUCKETS)
-    _best_of_buckets[(BUCKETS // width, tokens)](
-        out,
-        norms,
-        stats,
-        tokens,
-        outputs,
-        bests,
-        VOCABULARY=vocabulary,
-        ROUNDING=torch.finfo(out.dtype).eps / 2,
-        BUCKETS=BUCKETS,
-        DEPTH=depth,
-        WIDTH=width,
+    launch(
+        _best_of_buckets,
+        (BUCKETS // width, tokens, 1),
+        (out, norms, stats, bests),
+        (tokens,),
+        (outputs, vocabulary, torch.finfo(out.dtype).eps / 2, BUCKETS, depth, width),
         num_warps=SCAN_WARPS,
         launch_pdl=pdl,
     )
-    _threshold[(tokens,)](bests, stats, count, rank, BUCKETS, num_warps=1, launch_pdl=pdl)  # one warp needs no barrier
+    # One warp needs no barrier.
+    launch(_threshold, (tokens, 1, 1), (bests, stats, count), (), (rank, BUCKETS), num_warps=1, launch_pdl=pdl)

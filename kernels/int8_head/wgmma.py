@@ -5,7 +5,6 @@ multiprocessor and walks through the tiles, loading the next tile's operands whi
 """
 
 import torch
-import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from ..hopper import async_load, descriptor, free_barriers, new_barriers, new_stages, wait_for_stage
 from ..launch_config import LaunchConfig
+from ..launcher import launch
 from .activations import OFFSET, SCALE, STATS
 from .weights import Int8Head
 
@@ -85,20 +85,20 @@ def _store(
 
 @gluon.jit(do_not_specialize=["tokens"])
 def _persistent_product(
-    values: tma.tensor_descriptor,
-    planes: tma.tensor_descriptor,
-    more_planes: tma.tensor_descriptor,  # for the rest of a tile that is not a power of two, or None
     scales: gl.tensor,
     stats: gl.tensor,
     bias: gl.tensor,
     out: gl.tensor,
+    values: tma.tensor_descriptor,
+    planes: tma.tensor_descriptor,
+    more_planes: tma.tensor_descriptor,  # for the rest of a tile that is not a power of two, or None
     tokens: gl.tensor,
     outputs: gl.tensor,
     STEPS: gl.constexpr,
     BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    BLOCK_N: gl.constexpr = values.block_shape[0]
     sources: gl.tuple = values, planes
     if more_planes is not None:
         sources += (more_planes,)
@@ -150,20 +150,14 @@ def multiply(
     tokens, outputs = out.shape
     main = 1 << config.block_m.bit_length() - 1
     occupancy = 1 + ((config.block_n + 2 * config.block_m) * 128 * config.num_stages <= HALF_OF_SHARED_MEMORY)
-    tiles = triton.cdiv(tokens, config.block_m) * triton.cdiv(outputs, config.block_n)
-    _persistent_product[(min(tiles, occupancy * gpu_of(out.device).multiprocessors),)](
-        descriptor(head.values, config.block_n),
-        descriptor(planes, 2 * main),
-        descriptor(planes, 2 * (config.block_m - main)) if config.block_m > main else None,
-        head.scales,
-        stats,
-        bias,
-        out,
-        tokens,
-        outputs,
-        STEPS=triton.cdiv(head.padded, 128),
-        BLOCK_M=config.block_m,
-        STAGES=config.num_stages,
+    tiles = -(-tokens // config.block_m) * -(-outputs // config.block_n)
+    rest = descriptor(planes, 2 * (config.block_m - main)) if config.block_m > main else None
+    launch(
+        _persistent_product,
+        (min(tiles, occupancy * gpu_of(out.device).multiprocessors), 1, 1),
+        (head.scales, stats, bias, out),
+        (descriptor(head.values, config.block_n), descriptor(planes, 2 * main), rest, tokens),
+        (outputs, -(-head.padded // 128), config.block_m, config.block_n, config.num_stages),
         num_warps=config.num_warps,
         launch_pdl=True,
     )

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,29 +9,12 @@ import torch
 import triton
 
 from bench.exl3_weights import random_packed
-from forkq_kernels import launcher
 from forkq_kernels.device import Gpu, assuming
 from forkq_kernels.exl3 import experts, linear, serving
 from forkq_kernels.launch_config import LaunchConfig
 from forkq_kernels.tuning import Table
+from tests.kernels.dispatch import Uncompiled, on_absent_gpu, remembered_and_dispatched
 from tests.kernels.offline import call_offline
-
-
-class Uncompiled(triton.compiler.CompiledKernel):
-    """Stands in for what the compiler returns, which would take seconds each. Launching it is Triton's own code."""
-
-    made = itertools.count()
-
-    def __init__(self, source, target, options, **_):
-        self.src, self.name, self.hash = source, source.name, next(self.made)
-        self.metadata = SimpleNamespace(hash=self.hash, shared=0, num_warps=4, warp_size=32, target=target)
-        self.kernel = self.packed_metadata = self.metadata_group = self.module = self.function = self._run = None
-
-
-def on_absent_gpu(function):
-    """CPU tensors then take the GPU's path."""
-    function = mock.patch.object(torch.Tensor, "is_cpu", False)(function)
-    return mock.patch.object(triton.compiler, "compile", Uncompiled)(function)
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -78,34 +60,18 @@ def warm_up(gpu):
     return results, [call.args[1] for call in logger.info.call_args_list]
 
 
-def shortcut(gpu):
-    """The launches with the launcher's memory, and with Triton's own dispatch for each."""
-
-    def record():
-        gpu.launches = []
-        with mock.patch.object(linear, "_matmul"):
-            for call, largest in workloads(linear.linear, experts.routed_experts):
-                for batch in (1, 2, 15, 16, 17, 64, 65, 256, largest):
-                    call(batch)
-            weight = random_packed(256, [128], 4, "mul1")
-            for dtype, start, stride in itertools.product((torch.half, torch.bfloat16), (0, 1, 8), (272, 273)):
-                linear.linear(empty(2, stride, dtype=dtype)[:, start : start + 256], weight)
-        return [[describe(argument) for argument in launch] for launch in gpu.launches]
-
-    def describe(argument):
-        if isinstance(argument, torch.Tensor):
-            return argument.dtype, argument.shape, argument.stride(), argument.storage_offset()
-        return argument if isinstance(argument, int | float | str | tuple | None) else type(argument).__name__
-
-    record()
-    with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("Triton dispatched again")):
-        remembered = record()
-    with mock.patch.object(launcher, "_compiled", mock.MagicMock(**{"get.return_value": None})):
-        return remembered, record()
+def calls():
+    with mock.patch.object(linear, "_matmul"):
+        for call, largest in workloads(linear.linear, experts.routed_experts):
+            for batch in (1, 2, 15, 16, 17, 64, 65, 256, largest):
+                call(batch)
+        weight = random_packed(256, [128], 4, "mul1")
+        for dtype, start, stride in itertools.product((torch.half, torch.bfloat16), (0, 1, 8), (272, 273)):
+            linear.linear(empty(2, stride, dtype=dtype)[:, start : start + 256], weight)
 
 
 def both(gpu):
-    return on_absent_gpu(warm_up)(gpu), on_absent_gpu(shortcut)(gpu)
+    return on_absent_gpu(warm_up)(gpu), on_absent_gpu(remembered_and_dispatched)(gpu, calls)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The host's time for one EXL3 call, up to the driver's launch: ``python -m bench.exl3_host``. It needs no GPU.
+"""The host's time for one call, up to the driver's launches: ``python -m bench.host_time``. It needs no GPU.
 
 The kernels are compiled for sm_90, the tensors are on the CPU, and a launch does nothing.
 """
@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import triton
 
+from forkq_kernels import int8_head
 from forkq_kernels.exl3.serving import linear, routed_experts
 
 from .absent_gpu import AbsentGpu
@@ -35,10 +36,14 @@ def main() -> None:
     experts = random_packed(512, [128, 128], 2, "mcg", 16), random_packed(128, [512], 2, "mcg", 16)
     routing = torch.empty(8, 6, dtype=torch.int32), torch.empty(8, 6)
     calls = {
-        "A dense layer, 1 row": partial(linear, x[:1], dense),
-        "A layer of experts, 8 tokens": partial(routed_experts, x[:8], *experts, *routing),
+        "A dense EXL3 layer, 1 row": partial(linear, x[:1], dense),
+        "A layer of EXL3 experts, 8 tokens": partial(routed_experts, x[:8], *experts, *routing),
     }
-    with mock.patch.object(torch.Tensor, "is_cpu", False):
+    weight = torch.empty(2048, 512, dtype=torch.bfloat16)
+    for mode in int8_head.MODES:
+        head = int8_head.empty_for(mode, weight)
+        calls[f"The head under {mode}, 1 row"] = partial(int8_head.project, mode, x[:1], head, weight)
+    with mock.patch.multiple(torch.Tensor, is_cpu=False, is_cuda=True):
         table = [[name, host_us(call)] for name, call in calls.items()]
     print_table(f"Host time (torch {torch.__version__}, triton {triton.__version__})", ["Call", "µs"], table)
 
