@@ -86,7 +86,7 @@ def test_an_exception_without_a_message_is_the_cause_and_not_an_earlier_warning(
 @pytest.mark.parametrize(
     ("flags", "shape", "gib", "turns"),
     [
-        ([], "Qwen3-4B", {"off, as stock": "8.00", "1": "7.50", "shortlist": "8.50"}, ROUNDS),
+        ([], "Qwen3-4B", {"off, as stock": "8.00", "1": "7.50", "shortlist": "8.50"}, int8_head_serve.TURNS),
         (
             ["--shape", "Qwen3-8B", "--turns", "5"],
             "Qwen3-8B",

@@ -1,9 +1,8 @@
 """Tokens a second by the clock through `vllm serve`, under each value of VLLM_INT8_LM_HEAD and with vLLM's own heads.
 
 The model has Qwen3-4B's shape and random weights, and each server needs 12 GiB of an otherwise idle GPU. Qwen3-8B's
-shape needs 21 GiB. Its step is longer for the same work on the host, and its head is not tied, which vLLM's FP8 head
-requires. With --model the servers run one at a time, and vLLM sizes the cache. Requests sample with top-k and top-p.
-Arguments after `--` go to `vllm serve`.
+shape needs 21 GiB. Its head is not tied, which vLLM's FP8 head requires. With --model the servers run one at a time,
+and vLLM sizes the cache. Requests sample with top-k and top-p. Arguments after `--` go to `vllm serve`.
 
 Random weights understate `exact` and `shortlist` in a batch. They recompute about 1000 and 500 rows for each request,
 where a real head has about 260 and 500, and requests share hardly any. At batch 1 that is 1% of what the head reads.
@@ -21,7 +20,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from .engines import ROUNDS, START_SECONDS, UTILIZATION, Engine, EngineError, require_vllm, take_turns
+from .engines import START_SECONDS, UTILIZATION, Engine, EngineError, require_vllm, take_turns
 from .timing import check_target, print_table, require_gpu
 
 QWEN3_4B = {
@@ -47,6 +46,7 @@ TOKEN_BYTES = 144 * 2**10  # in the cache
 SWITCHES = {"off, as stock": "0", "1": "1", "exact": "exact", "shortlist": "shortlist"}
 PEERS = {"vLLM FP8": "fp8_per_channel", "vLLM INT4": {"weight": "int4_per_group_32_asym"}}
 BATCHES = (1, 8, 32)
+TURNS = 9  # one server's turns can differ by more than the heads do
 
 
 def weights_gib(log: str) -> float | None:
@@ -118,7 +118,7 @@ def main() -> None:
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--shape", choices=SHAPES, default="Qwen3-4B", help="of the model with random weights")
     model.add_argument("--model", help="a real model, whose candidates are fewer than those of random weights")
-    parser.add_argument("--turns", type=int, default=ROUNDS, help="for each server; its best one counts")
+    parser.add_argument("--turns", type=int, default=TURNS, help="for each server; its best one counts")
     parser.add_argument("--tokens", type=int, default=128, help="for each prompt, in each turn")
     parser.add_argument("--start-seconds", type=float, default=START_SECONDS, help="go on without slower servers")
     parser.add_argument("serve", nargs="*", help="more arguments for vllm serve")

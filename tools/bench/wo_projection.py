@@ -22,6 +22,7 @@ WIDTH, BLOCK, POSITIONS = HEADS * HEAD // GROUPS, (128, 128), 8192
 # By TP. 17 and 24 show whether `auto` changes over at the right size.
 TOKENS: dict[int, tuple[int, ...]] = {1: (1, 2, 4, 6, 8, 12, 16, 17, 24, 32, 64, 96, 128, 256, 512, 2048, 8192)}
 TOKENS |= dict.fromkeys((2, 4, 8), (1, 8, 16, 17, 24, 32, 64, 512, 8192))
+REPLAYS = 121  # with 31, two paths that call the same function differ by up to 3%
 
 
 def triton(wo_a: Weight, wo_b: Weight) -> Projection:
@@ -122,7 +123,7 @@ def measure(tp: int, hardware: str) -> Measured:
     for tokens in TOKENS[tp]:
         inputs = random_inputs(tokens, tp)
         calls = [[partial(f, *inputs) for f in each] for each in paths.values()]
-        times[tokens] = dict(zip(paths, interleaved_us(calls, replays=31), strict=True))
+        times[tokens] = dict(zip(paths, interleaved_us(calls, replays=REPLAYS), strict=True))
     floor = read_floor_us(nbytes)
     rows: list[list[object]] = [[tokens, *row.values()] for tokens, row in times.items()]
     rows.append(["Error", *(f"{errors[name]:.2%}" for name in paths)])
