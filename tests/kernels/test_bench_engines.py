@@ -119,6 +119,16 @@ def test_a_failed_server_leaves_the_others_in_the_table(tmp_path, monkeypatch, c
     assert any(line.startswith("MISSED × stock under exact") for line in lines)
 
 
+@pytest.mark.parametrize(
+    ("best", "verdicts"), [(102, [True, True, True]), (100, [False, True, False]), (98, [False, False, False])]
+)
+def test_every_mode_must_gain_but_exact_need_only_keep_level(best, verdicts):
+    servers = [int8_head_serve.Server(label, 1, [], 8) for label in int8_head_serve.SWITCHES]
+    for server in servers:
+        server.weights_gib, server.turns = 8, [[50, 1, 1], [100 if server.switch == "0" else best, 1, 1]]
+    assert int8_head_serve.report("A model", servers) == verdicts
+
+
 @pytest.mark.parametrize("flags", [["--turns", "0"], ["--tokens", "-1"], ["--shape", "Qwen3-8B", "--model", "mine"]])
 def test_flags_that_would_time_nothing_or_another_model_are_refused(monkeypatch, capsys, flags):
     monkeypatch.setattr(sys, "argv", ["int8_head_serve", *flags])

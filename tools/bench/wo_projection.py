@@ -22,7 +22,7 @@ WIDTH, BLOCK, POSITIONS = HEADS * HEAD // GROUPS, (128, 128), 8192
 # By TP. 17 and 24 show whether `auto` changes over at the right size.
 TOKENS: dict[int, tuple[int, ...]] = {1: (1, 2, 4, 6, 8, 12, 16, 17, 24, 32, 64, 96, 128, 256, 512, 2048, 8192)}
 TOKENS |= dict.fromkeys((2, 4, 8), (1, 8, 16, 17, 24, 32, 64, 512, 8192))
-REPLAYS = 121  # with 31, two paths that call the same function differ by up to 3%
+REPLAYS = 121  # with 31, two paths that call the same function could differ by 3%
 
 
 def triton(wo_a: Weight, wo_b: Weight) -> Projection:
