@@ -48,7 +48,10 @@ bench: $(DEV)/.ready ## Time the commands
 
 # -P keeps kernels/ off the path, where it would hide the package of that name that Transformers imports.
 bench-gpu: ## Time the kernels beside their peers (BENCH=exl3; GPU_PYTHON=python3 uses an engine that you installed)
-ifndef GPU_PYTHON
+ifdef GPU_PYTHON
+	@$(GPU_PYTHON) -c 'import torch, triton; assert torch.cuda.is_available()' 2>/dev/null || \
+		{ echo "GPU_PYTHON=$(GPU_PYTHON) needs Triton and a torch that finds a GPU. Name the engine's Python." >&2; exit 1; }
+else
 	@nvidia-smi -L 2>/dev/null || { echo "make bench-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
 	$(MAKE) $(ENGINE)/.ready
 	$(DEV)/bin/forkq wheels vllm --out $(ENGINE)/dist

@@ -1,5 +1,6 @@
 """EXL3 layers beside their peers on the same GPU: ``python -m bench.exl3``. Needs about 20 GB of GPU memory."""
 
+import argparse
 import sys
 from functools import partial
 
@@ -82,6 +83,7 @@ def memory() -> list[bool]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(require_gpu())
     torch.manual_seed(0)
     machine = Machine.here()

@@ -3,6 +3,8 @@
 The kernels are compiled for sm_90, the tensors are on the CPU, and a launch does nothing.
 """
 
+import argparse
+import sys
 import time
 import timeit
 from collections.abc import Callable
@@ -13,6 +15,7 @@ import torch
 import triton
 
 from forkq_kernels import int8_head
+from forkq_kernels.device import INTERPRETED
 from forkq_kernels.exl3.serving import linear, routed_experts
 
 from .absent_gpu import AbsentGpu
@@ -28,6 +31,9 @@ def host_us(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    if INTERPRETED.value:
+        sys.exit("This benchmark times the launches of compiled kernels. Unset TRITON_INTERPRET.")
     gpu = AbsentGpu()
     gpu.arch = 90
     triton.runtime.driver.set_active(gpu)

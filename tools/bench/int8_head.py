@@ -1,5 +1,6 @@
 """The quantized lm-head's modes beside cuBLAS bf16, the read floor and, where they load, vLLM's quantized heads."""
 
+import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -133,6 +134,7 @@ def random_head(shape: tuple[int, int]) -> torch.Tensor:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(require_gpu())
     torch.manual_seed(0)
     met = [target for name in MODELS for target in real_candidates(name)]

@@ -1,5 +1,6 @@
 """The DSpark draft's main_proj beside cuBLAS bf16, the read floor and, where vLLM is installed, Marlin MXFP8."""
 
+import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -82,6 +83,7 @@ def up_to(most: int, times: dict[int, dict[str, float]]) -> list[dict[str, float
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     hardware = require_gpu()
     shard, whole = measure(1280, hardware), measure(5120, hardware)
     peers = [name for name in shard[1] if name not in LAYOUTS]

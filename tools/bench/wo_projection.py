@@ -1,5 +1,6 @@
 """DeepSeek-V4-Flash's output projection on one rank, beside the read floor, unfused torch and vLLM's DeepGEMM path."""
 
+import argparse
 import math
 import sys
 from collections.abc import Callable
@@ -147,6 +148,7 @@ def check_targets(tables: dict[int, Measured]) -> list[bool]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     hardware = require_gpu()
     tables = {tp: measure(tp, hardware) for tp in TOKENS}
     print()
