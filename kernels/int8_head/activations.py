@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from ..launcher import launch
+from ..tuning import size_class
 from .weights import FP32_SLACK, QuantizedHead
 
 # Each token has a row of STATS fp32 values. These are its places.
@@ -85,7 +86,7 @@ def quantize_activations(
     # The planes are padded to whole tiles, because a TMA load beyond the last row is slow.
     planes = x.new_empty((2 * (tokens + -tokens % block_m), padded), dtype=torch.int8)
     stats = x.new_empty((tokens, STATS.value), dtype=torch.float32)
-    block = 1 << (padded - 1).bit_length()
+    block = size_class(padded)
     stages = equalizer.rotation.bit_length() - 1 if equalizer else 0
     launch(
         _quantize_activations,

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ..device import gpu_of, release_next_kernel, wait_for_previous_kernel
 from ..launcher import launch
+from ..tuning import size_class
 from .activations import LOST, NORM, OFFSET_ERROR, STATS, THRESHOLD
 from .ranks import BUCKETS
 
@@ -106,7 +107,7 @@ def find_thresholds(
     """Write each token's THRESHOLD, which is −∞ with fewer than ``rank`` outputs. Zero ``count``, to save a launch."""
     (tokens, outputs), pdl = out.shape, gpu_of(out.device).has_pdl
     bests = stats.new_empty((tokens, BUCKETS))
-    depth = min(1 << ((vocabulary - 1) // BUCKETS).bit_length(), MAX_DEPTH)
+    depth = min(size_class(-(-vocabulary // BUCKETS)), MAX_DEPTH)
     width = min(SCAN_ELEMENTS // depth, BUCKETS)
     launch(
         _best_of_buckets,
