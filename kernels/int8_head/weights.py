@@ -130,7 +130,8 @@ class Int4Head(QuantizedHead):
         return (torch.cat([packed << 4, packed & -16], 1) | 8).float()
 
     def _encode(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        steps = rows.norm(dim=1) * (INT4_STEP / self.padded**0.5)
+        norms = rows.double().norm(dim=1)  # the squares may not fit fp32
+        steps = (norms * (INT4_STEP / self.padded**0.5)).float()
         low, high = (rows / steps.clamp_min(TINY)[:, None]).floor_().clamp_(-8, 7).to(torch.int8).chunk(2, 1)
         return (low & 15) | (high << 4), steps / 16
 

@@ -84,6 +84,23 @@ def test_every_mode_projects_any_leading_shape(mode, shape):
     torch.testing.assert_close(out.topk(20).values, truth.topk(20).values, rtol=0, atol=error)
 
 
+@pytest.mark.parametrize(("mode", "error"), [("1", 0.02), ("shortlist", 0.15)])
+@pytest.mark.parametrize("factor", [2.0**-90, 2.0**70, 2.0**110])
+def test_weights_whose_squares_do_not_fit_fp32_are_quantized_as_well_as_others(mode, error, factor):
+    x, weight, _ = problem(8, 2100, 64, torch.bfloat16)
+    weight *= factor
+    out, truth = reference.approximate(x, quantize_for(mode, weight), None).double(), unquantized(x, weight)
+    assert torch.dist(out, truth) < error * truth.norm()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_one_huge_row_is_the_greedy_token_just_where_it_should_be(mode):
+    x, weight, _ = problem(8, 2100, 64, torch.bfloat16)
+    x[1::2], weight[7] = -x[::2], weight[7] * 1e25
+    out = int8_head.project(mode, x, quantize_for(mode, weight), weight)
+    assert out.isfinite().all() and torch.equal(out.argmax(1) == 7, unquantized(x, weight).argmax(1) == 7)
+
+
 def test_refuses_an_unknown_mode_and_the_head_of_another():
     x, weight, _ = problem(2, 70, 48, torch.bfloat16)
     with pytest.raises(ValueError, match="one of 1, exact, shortlist, not '0'"):
