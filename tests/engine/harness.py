@@ -125,7 +125,7 @@ class Engine:
         return Cases(self.run(runner, cases=cases, **options).value)
 
     def environment(self, device, shim):
-        dropped = {"PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "TRITON_INTERPRET", *SWITCHES}
+        dropped = {"PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "PYTHONSAFEPATH", "TRITON_INTERPRET", *SWITCHES}
         inherited = {name: value for name, value in os.environ.items() if name not in dropped}
         shim = shim and device == "cpu" and self.series.startswith("vllm/")
         own = {"PYTHONPATH": self.path, "FORKQ_TEST_CPU_SHIM": "1" if shim else ""}
