@@ -43,7 +43,7 @@ def _is_candidate(
     else:
         error = error_bound(logit, norms, stats, output, token, outputs, tokens, ROUNDING)
         inexact = error > 0
-        logit += error
+        logit = tl.where(error == float("inf"), error, logit + error)  # a logit that overflowed can be anything
     return inexact & (logit.to(out.dtype.element_ty) >= threshold.to(out.dtype.element_ty))
 
 

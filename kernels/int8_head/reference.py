@@ -36,7 +36,8 @@ def candidates(
     inexact = error > 0
     error.add_(logits.abs().clamp_(min=2**-14), alpha=torch.finfo(dtype).eps / 2)
     threshold = _threshold(logits - error, vocabulary, top_k)
-    return inexact & (error.add_(logits).to(dtype) >= threshold.to(dtype))
+    upper = error.where(error.isinf(), error + logits)  # a logit that overflowed can be anything
+    return inexact & (upper.to(dtype) >= threshold.to(dtype))
 
 
 def shortlisted(x: torch.Tensor, logits: torch.Tensor, vocabulary: int, dtype: torch.dtype) -> torch.Tensor:

@@ -128,6 +128,22 @@ def test_the_bound_is_tight_for_activations_along_the_error(run):
     assert run(x, head, weight, bias, 340, torch.float32).topk(70).indices.min() >= 170
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("run", [reference.exact, by_kernels, pytest.param(by_kernels, marks=GPU, id="on_a_gpu")])
+def test_an_int8_logit_that_overflows_is_recomputed(run):
+    """The first rows' large terms cancel. Their int8 errors do not, and pass fp16's range in both directions."""
+    torch.manual_seed(0)
+    x, weight = integers(15, 3, HIDDEN // 2).repeat(1, 2) * 128, integers(3, OUTPUTS, HIDDEN) / 64
+    large = integers(15, 20, HIDDEN // 2) * 1024
+    weight[:20] = torch.cat([large, -large], 1)
+    bias = torch.zeros(OUTPUTS).index_fill(0, torch.arange(20), 2048)
+    x, weight, bias = (tensor.to(DEVICE).half() for tensor in (x, weight, bias))
+    head, truth = quantize(weight), unquantized(x, weight, bias).half()
+    plain = int8_head.linear(x, head, bias)
+    assert truth.isfinite().all() and plain.isneginf().any() and plain.isposinf().any()
+    assert holds(run(x, head, weight, bias, OUTPUTS, torch.float16), truth)
+
+
 @pytest.mark.parametrize("run", [reference.exact, by_kernels])
 def test_a_shard_with_fewer_than_64_tokens_is_recomputed_whole(run):
     x, weight, _, _, _ = adversary(clusters, 0, torch.float16)
