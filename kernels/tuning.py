@@ -97,7 +97,7 @@ def read(path: Path, gpu: str) -> Entries:
     except OSError as error:
         _ignore(path, f"it cannot be read ({error.strerror})")
     except DAMAGE as error:
-        _ignore(path, f"it is damaged ({error})")
+        _ignore(path, f"it is damaged ({error if isinstance(error, ValueError) else 'it lacks the form of a table'})")
     else:
         if outdated:
             _ignore(path, "these kernels have changed since it was tuned", f"the {' and '.join(outdated)} entries of")

@@ -9,6 +9,7 @@ from .head_layers import Head
 from .layer import Layer
 
 KINDS: dict[str, Any] = {"exl3": Dense, "experts": Experts, "fp8": BlockFp8, "head": Head}
+LARGEST = 2**31 - 1  # of a size, which the kernels take as int32
 
 # Small, and between them they reach every kernel, codebook and layout of scales.
 CHECKED = (
@@ -47,8 +48,10 @@ def layer_named(name: str) -> Layer:
     if not (match := kind and re.fullmatch(kind.pattern, name)):
         forms = [kind.syntax] if kind else [other.syntax for other in KINDS.values()]
         raise ValueError(f"{name!r} is not a layer's name. Write {' or '.join(forms)}")
+    if any(int(size) > LARGEST for size in re.findall(r"\d+", name)):
+        raise ValueError(f"{name}: a size is at most {LARGEST}")
     try:
         layer: Layer = kind(**match.groupdict())
-    except (ValueError, RuntimeError, TypeError) as error:  # the last two are torch's, for sizes beyond int64
+    except (ValueError, RuntimeError, TypeError) as error:  # the last two are torch's, for products beyond int64
         raise ValueError(f"{name}: {str(error).splitlines()[0]}") from None
     return layer

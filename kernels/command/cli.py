@@ -13,7 +13,6 @@ from ..device import INTERPRETED
 from . import catalog
 from .bench import bench
 from .check import check
-from .layer import Layer
 from .machine import CommandError, Machine
 from .tune import tune
 
@@ -24,16 +23,9 @@ SUMMARIES = {
 }
 
 
-def _layer(text: str) -> Layer:
-    try:
-        return catalog.layer_named(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def _positive(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    if not (text.isdecimal() and 0 < int(text) <= catalog.LARGEST):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number up to {catalog.LARGEST}")
     return int(text)
 
 
@@ -41,7 +33,7 @@ def _rows(text: str) -> list[int]:
     return sorted(set(map(_positive, text.split(","))))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog=tuning.COMMAND, description="Check, time and tune forkq's kernels on this GPU."
     )
@@ -52,17 +44,22 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             name, help=summary, description=summary, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
         )
-        command.add_argument("layers", nargs="*", type=_layer, metavar="LAYER", help="take these instead of the usual")
+        command.add_argument("layers", nargs="*", metavar="LAYER", help="take these instead of the usual")
         command.add_argument("--rows", type=_rows, metavar="N,N", help="batch sizes, such as 1,16")
         if name == "tune":
             command.add_argument("--seconds", type=_positive, default=540, help="the time budget (default: 540)")
             command.add_argument("--out", type=Path, metavar="DIR", help="write here, such as QUEUE/kernels/tuned")
         command.add_argument("--untuned", action="store_true", help="leave aside the tables that an engine would read")
-    return parser
+    options = parser.parse_args(arguments)
+    try:  # only now, or an unknown flag's value would be reported as a bad layer
+        options.layers = [catalog.layer_named(name) for name in options.layers]
+    except ValueError as error:
+        commands.choices[options.command].error(f"argument LAYER: {error}")
+    return options
 
 
 def main(arguments: Sequence[str] | None = None, machine: Machine | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _options(arguments)
     try:
         if machine is None:
             machine = Machine.here()
