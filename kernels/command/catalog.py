@@ -52,6 +52,6 @@ def layer_named(name: str) -> Layer:
         raise ValueError(f"{name}: a size is at most {LARGEST}")
     try:
         layer: Layer = kind(**match.groupdict())
-    except (ValueError, RuntimeError, TypeError) as error:  # the last two are torch's, for products beyond int64
+    except (ValueError, RuntimeError) as error:  # the second is torch's, for products beyond int64
         raise ValueError(f"{name}: {str(error).splitlines()[0]}") from None
     return layer

@@ -203,6 +203,7 @@ def test_bench_prints_a_markdown_table(capsys):
         ("check experts:4x128x128:top5:2:mcg", "only 4 experts"),
         ("check fp8:128x128:3x32:e8m0", "powers of two"),
         (f"check fp8:{10**30}x128:32x32:e8m0", "argument LAYER: fp8:"),
+        (f"check fp8:{2**30}x{2**30}x{2**30}:32x32:e8m0", "overflow"),
         ("check fp8:128x128:32x32:e8m0:rope", "whole heads"),
         ("check head:40000x8", "at most 32768"),
         (f"check head:64x{10**23}", "a size is at most 2147483647"),
